@@ -1,0 +1,3 @@
+default:
+  n_timesteps: !!float 1e6
+  policy: MlpPolicy

@@ -1,0 +1,1 @@
+"""Coherent exploration for Stable-Baselines3."""

@@ -1,0 +1,107 @@
+"""A2C with coherent exploration."""
+
+from typing import Any, TypeVar
+
+import torch as th
+from stable_baselines3 import A2C
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+
+from sb3_coherent_lktd.coherent.on_policy import CoherentOnPolicyAlgorithm
+from sb3_coherent_lktd.coherent.policies import CoherentActorCriticPolicy
+
+SelfCoherentA2C = TypeVar("SelfCoherentA2C", bound="CoherentA2C")
+
+
+class CoherentA2C(CoherentOnPolicyAlgorithm, A2C):
+    """Algorithm 1 of *Deep Coherent Exploration for Continuous Control*.
+
+    It takes every argument of SB3's ``A2C`` except those of gSDE, and the keyword-only ones of :class:`CoherentPPO`.
+    """
+
+    plain_class = A2C
+
+    def __init__(
+        self,
+        policy: str | type[CoherentActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 7e-4,
+        n_steps: int = 5,
+        gamma: float = 0.99,
+        gae_lambda: float = 1.0,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        rms_prop_eps: float = 1e-5,
+        use_rms_prop: bool = True,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        normalize_advantage: bool = False,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        beta: float | None = None,
+        weight_std_init: float | None = None,
+        action_std_init: float | None = None,
+        learn_action_std: bool | None = None,
+        learn_noise_features: bool | None = None,
+        noise_lr_scale: float = 1.0,
+        restart_on_update: bool = False,
+        sequence_length: int | None = 32,
+        max_storage_mb: float = 4096,
+    ) -> None:
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            ent_coef=ent_coef,
+            vf_coef=vf_coef,
+            max_grad_norm=max_grad_norm,
+            rms_prop_eps=rms_prop_eps,
+            use_rms_prop=use_rms_prop,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            normalize_advantage=normalize_advantage,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            policy_kwargs=dict(policy_kwargs or {}),
+            _init_setup_model=False,
+        )
+        self._init_coherent(
+            _init_setup_model,
+            use_sde=use_sde,
+            beta=beta,
+            weight_std_init=weight_std_init,
+            action_std_init=action_std_init,
+            learn_action_std=learn_action_std,
+            learn_noise_features=learn_noise_features,
+            noise_lr_scale=noise_lr_scale,
+            restart_on_update=restart_on_update,
+            sequence_length=sequence_length,
+            max_storage_mb=max_storage_mb,
+        )
+
+    def learn(
+        self: SelfCoherentA2C,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 100,
+        tb_log_name: str = "CoherentA2C",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfCoherentA2C:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

@@ -1,0 +1,32 @@
+"""Turn a Gaussian action into an action of any space.
+
+A discrete choice is the argmax of a Gaussian with one entry for each option, and a binary one is a Gaussian's sign.
+The argmax then belongs to the environment, as clipping does for a Box, and the Gaussian's likelihood stays exact.
+"""
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+
+def gaussian_size(space: spaces.Space) -> int:
+    """Return the number of entries in the Gaussian action."""
+    return int(spaces.flatdim(space))
+
+
+def first_choices(space: spaces.Space) -> list[int]:
+    """Return the lowest action of each group of choices. Spaces without such groups have none."""
+    return np.ravel(getattr(space, "start", [])).tolist()
+
+
+def to_env_action(gaussian: th.Tensor, space: spaces.Space) -> th.Tensor:
+    """Map (batch, entries) to (batch, *space.shape). SB3 clips Box actions later."""
+    actions = gaussian
+    if isinstance(space, spaces.MultiBinary):
+        actions = (gaussian > 0).to(gaussian.dtype)
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        groups = zip(gaussian.split(sizes, dim=1), first_choices(space), strict=True)
+        actions = th.stack([group.argmax(dim=1) + first for group, first in groups], dim=1)
+    assert space.shape is not None
+    return actions.reshape(-1, *space.shape)

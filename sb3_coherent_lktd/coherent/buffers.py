@@ -1,0 +1,132 @@
+"""Rollout buffers that hand out whole blocks of consecutive steps, each with its forward message."""
+
+import itertools
+import math
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.type_aliases import PyTorchObs
+
+from sb3_coherent_lktd.core.filter import Message, filter_sequences, working_dtype
+
+
+class Blocks(NamedTuple):
+    """A minibatch's observations, and the context that its likelihood needs.
+
+    It travels through SB3's ``train`` in the place of the observations, which only the policy reads.
+    """
+
+    observations: PyTorchObs  # (steps, ...), block after block, with no padding
+    rows: th.Tensor  # (blocks, length): each position's row of ``observations``. Padding repeats a block's last row
+    steps: th.Tensor  # (steps,): each row's position in the flattened (blocks, length) grid
+    gaussian_actions: th.Tensor  # (blocks, length, actions)
+    restarts: th.Tensor  # (blocks, length)
+    message: Message  # one for each block
+
+
+def block_edges(n_steps: int, sequence_length: int | None, batch_size: int | None) -> np.ndarray:
+    """Cut one environment's rollout into blocks of nearly equal length.
+
+    :return: (blocks + 1,), the step at which each block starts, and then ``n_steps``.
+    """
+    length = n_steps
+    if sequence_length is not None and batch_size is not None:
+        # Whole blocks should fill a minibatch: 48 steps are two blocks of 24, not one of 32.
+        length = batch_size // math.ceil(batch_size / sequence_length)
+    elif sequence_length is not None:
+        length = sequence_length
+    n_blocks = math.ceil(n_steps / length)
+    return np.arange(n_blocks + 1) * n_steps // n_blocks
+
+
+class CoherentRolloutBuffer(RolloutBuffer):
+    """SB3's ``RolloutBuffer``, with the Gaussian actions and one forward message for each block.
+
+    Its arrays keep the (n_steps, n_envs) layout throughout training.
+    """
+
+    edges: np.ndarray  # see :func:`block_edges`
+    gaussian_actions: th.Tensor  # (n_steps, n_envs, actions)
+    restarts: th.Tensor  # (n_steps, n_envs)
+    messages: Message | None  # (blocks * n_envs, ...): block b of environment e is at b * n_envs + e
+
+    def reset(self) -> None:
+        super().reset()
+        self.messages = None
+
+    @th.no_grad()
+    def compute_log_probs(
+        self,
+        features: th.Tensor,
+        means: th.Tensor,
+        gaussian_actions: th.Tensor,
+        restarts: th.Tensor,
+        weight_std: th.Tensor,
+        action_std: th.Tensor,
+        beta: float,
+        edges: np.ndarray,
+        message: Message | None,
+    ) -> Message:
+        """Filter the finished rollout: fill in ``log_probs``, and store the message at the start of each block.
+
+        :param features: (n_steps, n_envs, features)
+        :param means: (n_steps, n_envs, actions), the output of the mean weights.
+        :param message: The message at the rollout's first step. ``None`` is the prior.
+        :return: The message at the next rollout's first step.
+        """
+        self.edges, self.gaussian_actions, self.restarts = edges, gaussian_actions, restarts
+        dtype = working_dtype(features, weight_std, action_std, beta)
+        if message is not None:
+            dtype = th.promote_types(dtype, message.mean.dtype)
+        shape = ((len(edges) - 1) * self.n_envs, *weight_std.shape)
+        self.messages = Message(features.new_empty(shape, dtype=dtype), features.new_empty(*shape, shape[-1], dtype=dtype))
+
+        sequences = [x.transpose(0, 1) for x in (features, gaussian_actions - means, restarts)]
+        for block, (start, stop) in enumerate(itertools.pairwise(edges)):
+            stored = Message(*(part[block * self.n_envs : (block + 1) * self.n_envs] for part in self.messages))
+            stored.mean[:], stored.excess[:] = (0, 0) if message is None else message
+            block_features, residuals, block_restarts = (x[:, start:stop] for x in sequences)
+            marginal, message = filter_sequences(
+                block_features, residuals, block_restarts, weight_std, action_std, beta, stored
+            )
+            self.log_probs[start:stop] = marginal.log_prob().T.cpu().numpy()
+        assert message is not None
+        return message
+
+    def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
+        """Yield every block once, in random minibatches of at most ``batch_size`` steps but at least one block."""
+        assert self.full and self.messages is not None, "The rollout is not complete"
+        order = np.random.permutation(len(self.messages.mean))
+        blocks_per_batch = len(order) if batch_size is None else max(batch_size // np.diff(self.edges).max(), 1)
+        for start in range(0, len(order), blocks_per_batch):
+            yield self._get_blocks(order[start : start + blocks_per_batch])
+
+    def _get_blocks(self, chosen: np.ndarray) -> Any:
+        assert self.messages is not None
+        blocks, envs = np.divmod(chosen[:, None], self.n_envs)
+        starts, stops = self.edges[blocks], self.edges[blocks + 1]
+        times = starts + np.arange((stops - starts).max())
+        real = times < stops
+        # Padding comes last in its block, where it cannot change the marginal of a real step.
+        times, envs = np.broadcast_arrays(np.minimum(times, stops - 1), envs)
+        samples = self._get_samples((times[real], envs[real]))  # type: ignore[arg-type]
+
+        rows = real.cumsum().reshape(real.shape) - 1
+        grid = self.to_torch(times * self.n_envs + envs, copy=False)
+        which = self.to_torch(chosen, copy=False)
+        context = Blocks(
+            samples.observations,
+            rows=self.to_torch(rows, copy=False),
+            steps=self.to_torch(np.flatnonzero(real), copy=False),
+            gaussian_actions=self.gaussian_actions.flatten(0, 1)[grid],
+            restarts=self.restarts.flatten()[grid],
+            message=Message(*(part.index_select(0, which) for part in self.messages)),
+        )
+        return samples._replace(observations=context)  # type: ignore[arg-type]
+
+
+class CoherentDictRolloutBuffer(CoherentRolloutBuffer, DictRolloutBuffer):  # type: ignore[misc]
+    """The same, for Dict observations."""

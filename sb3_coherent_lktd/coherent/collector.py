@@ -1,0 +1,104 @@
+"""Coherent acting inside SB3's own ``collect_rollouts``."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer
+from sb3_coherent_lktd.coherent.chains import TrainingChain
+from sb3_coherent_lktd.coherent.logs import ExplorationLog
+from sb3_coherent_lktd.coherent.policies import CoherentActorCriticPolicy
+from sb3_coherent_lktd.common.checks import check_finite
+from sb3_coherent_lktd.core.chain import coherent_variance
+from sb3_coherent_lktd.core.filter import Message
+
+
+class RolloutCollector(BaseCallback):
+    """Acts with the training chain for one rollout, and filters the rollout when it is complete.
+
+    It stands between SB3's loop and the user's callback. That lets it finish the buffer before the callback sees it,
+    and hide the chain while the callback runs, so that an evaluation draws nothing from it.
+
+    :param callback: The user's callback, already initialised.
+    :param edges: Where the blocks start.
+    :param message: The message that the last rollout left. ``None`` starts new chains.
+    """
+
+    def __init__(
+        self,
+        callback: BaseCallback,
+        policy: CoherentActorCriticPolicy,
+        buffer: CoherentRolloutBuffer,
+        chain: TrainingChain,
+        log: ExplorationLog,
+        edges: np.ndarray,
+        message: Message | None,
+    ) -> None:
+        super().__init__()
+        self.callback, self.policy, self.buffer, self.chain, self.log = callback, policy, buffer, chain, log
+        self.edges, self.message = edges, message
+        self._steps: list[tuple[th.Tensor, th.Tensor, th.Tensor]] = []
+        self._restarts: list[np.ndarray] = []
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """Let the training chain choose the policy's actions."""
+        check_finite("observation", self.model._last_obs)
+        with self.policy.exploring(self._act):
+            yield
+
+    def _act(self, features: th.Tensor, mean: th.Tensor) -> th.Tensor:
+        restart = np.array(self.model._last_episode_starts, dtype=bool)
+        restart |= self.message is None and not self._steps
+        gaussian = mean + self.chain.step(features, self._weight_std, self._action_std, self.policy.beta, restart)
+        # With no hidden layer the features share their memory with an observation that the environment may reuse.
+        self._steps.append((features.clone(), mean, gaussian))
+        self._restarts.append(restart)
+        return gaussian
+
+    def _on_rollout_start(self) -> None:
+        with self.policy.exploring(None):
+            self.callback.on_rollout_start()
+        self._weight_std, self._action_std = self.policy.weight_log_std.detach().exp(), self.policy.log_std.detach().exp()
+
+    def update_child_locals(self, locals_: dict[str, Any]) -> None:
+        self.callback.update_locals(locals_ | {"callback": self.callback})
+
+    def _on_step(self) -> bool:
+        check_finite("observation", self.locals["new_obs"])
+        for info in self.locals["infos"]:
+            if info.get("terminal_observation") is not None:
+                check_finite("observation", info["terminal_observation"])
+        check_finite("reward", self.locals["rewards"])
+        with self.policy.exploring(None):
+            return self.callback.on_step()
+
+    def _on_rollout_end(self) -> None:
+        features, means, gaussians = (th.stack(part) for part in zip(*self._steps, strict=True))
+        restarts = th.as_tensor(np.stack(self._restarts), device=features.device)
+        self.message = self.buffer.compute_log_probs(
+            features,
+            means,
+            gaussians,
+            restarts,
+            self._weight_std,
+            self._action_std,
+            self.policy.beta,
+            self.edges,
+            self.message,
+        )
+        action_std = self._action_std.cpu().numpy()
+        self.log.update(
+            gaussians.cpu().numpy(),
+            (gaussians - means).cpu().numpy(),
+            coherent_variance(features, self._weight_std).cpu().numpy(),
+            action_std**2,
+            self.buffer.episode_starts > 0,
+        )
+        self.log.record(self.logger, self._weight_std.cpu().numpy(), action_std)
+        with self.policy.exploring(None):
+            self.callback.on_rollout_end()

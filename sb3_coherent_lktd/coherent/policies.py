@@ -1,0 +1,258 @@
+"""Actor-critic policies whose last layer drifts along a Markov chain."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.distributions import DiagGaussianDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from torch import nn
+
+from sb3_coherent_lktd.coherent.actions import gaussian_size, to_env_action
+from sb3_coherent_lktd.coherent.buffers import Blocks
+from sb3_coherent_lktd.coherent.chains import PredictionChain
+from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.core import chain
+from sb3_coherent_lktd.core.filter import filter_sequences
+
+#: The arguments that the algorithms pass on to the policy, and how each is read.
+POLICY_ARGUMENTS: dict[str, checks.Reader[Any]] = {
+    "beta": checks.fraction,
+    "weight_std_init": checks.positive,
+    "action_std_init": checks.positive,
+    "learn_action_std": checks.flag,
+    "learn_noise_features": checks.flag,
+}
+
+#: gSDE's policy arguments, and the values that leave it off.
+SDE_DEFAULTS = {"use_sde": False, "squash_output": False, "use_expln": False, "full_std": True}
+
+#: Maps the features and the mean action to the Gaussian action that is taken.
+Explore = Callable[[th.Tensor, th.Tensor], th.Tensor]
+
+DEFAULT_BETA = 0.01
+DEFAULT_ACTION_STD = 0.8
+# The default weight noise, in units of the action noise. The size of the features varies with the task, the network
+# and the stage of training, so a floor under the coherent share has to come from the bias, whose feature is always 1.
+DEFAULT_BIAS_STD = 0.55
+DEFAULT_WEIGHT_STD = 0.5  # over the square root of the number of features
+
+
+def _read(name: str, value: Any, default: Any = None) -> Any:
+    value = checks.optional(POLICY_ARGUMENTS[name])(name, value)
+    return default if value is None else value
+
+
+def _log_std_init(action_std_init: float | None, log_std_init: Any) -> float:
+    log_std = checks.optional(checks.finite)("log_std_init", log_std_init)
+    if log_std is None:
+        return math.log(DEFAULT_ACTION_STD if action_std_init is None else action_std_init)
+    if action_std_init is not None and not math.isclose(log_std, math.log(action_std_init), abs_tol=1e-6):
+        raise ValueError(
+            f"`action_std_init`={action_std_init} and `log_std_init`={log_std} set the same noise to two values. Give one."
+        )
+    return log_std
+
+
+class CoherentActorCriticPolicy(ActorCriticPolicy):
+    """Policy for :class:`CoherentPPO` and :class:`CoherentA2C`.
+
+    It takes the arguments of SB3's ``ActorCriticPolicy``, less those of gSDE, and the keyword-only ones below.
+    The algorithms describe them. ``None`` selects the default.
+    """
+
+    default_features_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
+
+    action_dist: DiagGaussianDistribution
+    log_std: nn.Parameter  # (actions,)
+    weight_log_std: nn.Parameter  # (actions, features + 1), bias last
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        *args: Any,
+        beta: float | None = None,
+        weight_std_init: float | None = None,
+        action_std_init: float | None = None,
+        learn_action_std: bool | None = None,
+        learn_noise_features: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        kwargs = (
+            inspect.signature(ActorCriticPolicy).bind(observation_space, action_space, lr_schedule, *args, **kwargs).arguments
+        )
+        kwargs.setdefault("features_extractor_class", self.default_features_extractor)
+        for name, off in SDE_DEFAULTS.items():
+            if kwargs.get(name) not in (off, None):
+                checks.refuse(name, kwargs[name], f"{off}, because coherent exploration takes the place of gSDE")
+        self.beta: float = _read("beta", beta, DEFAULT_BETA)
+        self.weight_std_init: float | None = _read("weight_std_init", weight_std_init)
+        self.learn_action_std: bool = _read("learn_action_std", learn_action_std, True)
+        self.learn_noise_features: bool = _read("learn_noise_features", learn_noise_features, False)
+        kwargs["log_std_init"] = _log_std_init(_read("action_std_init", action_std_init), kwargs.get("log_std_init"))
+        self._explore: Explore | None = None
+        super().__init__(**kwargs)
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        self.action_dist = DiagGaussianDistribution(gaussian_size(self.action_space))
+        super()._build(lr_schedule)
+        self.log_std.requires_grad_(self.learn_action_std)
+        self.weight_log_std = nn.Parameter(self.initial_weight_log_std())
+
+        # The standard deviations are the last group, which the algorithms give its own learning rate.
+        noise = [self.log_std, self.weight_log_std]
+        rest = [parameter for parameter in self.parameters() if not any(parameter is std for std in noise)]
+        groups = [{"params": rest}, {"params": noise}]
+        self.optimizer = self.optimizer_class(groups, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+
+    def initial_weight_log_std(self) -> th.Tensor:
+        """Return the starting ``weight_log_std``. By default it follows the present action noise."""
+        n_features = self.mlp_extractor.latent_dim_pi
+        if self.weight_std_init is not None:
+            return self.log_std.new_full((len(self.log_std), n_features + 1), math.log(self.weight_std_init))
+        relative = [DEFAULT_WEIGHT_STD / math.sqrt(n_features)] * n_features + [DEFAULT_BIAS_STD]
+        return self.log_std.detach()[:, None] + self.log_std.new_tensor(relative).log()
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {
+            "share_features_extractor": self.share_features_extractor,
+            "beta": self.beta,
+            "weight_std_init": self.weight_std_init,
+            "learn_action_std": self.learn_action_std,
+            "learn_noise_features": self.learn_noise_features,
+        }
+
+    @contextmanager
+    def exploring(self, explore: Explore | None) -> Iterator[None]:
+        """Take actions from ``explore`` for a while. This is how a chain reaches calls that SB3 makes."""
+        # Straight into the dict: this runs at every step, and ``nn.Module.__setattr__`` is slow.
+        before, self.__dict__["_explore"] = self._explore, explore
+        try:
+            yield
+        finally:
+            self.__dict__["_explore"] = before
+
+    def _actor_features(self, obs: PyTorchObs) -> th.Tensor:
+        features = super(ActorCriticPolicy, self).extract_features(obs, self.pi_features_extractor)
+        return self.mlp_extractor.forward_actor(features)
+
+    def _features_and_values(self, obs: PyTorchObs) -> tuple[th.Tensor, th.Tensor]:
+        features = self.extract_features(obs)
+        if isinstance(features, tuple):
+            actor, critic = self.mlp_extractor.forward_actor(features[0]), self.mlp_extractor.forward_critic(features[1])
+        else:
+            actor, critic = self.mlp_extractor(features)
+        return actor, self.value_net(critic)
+
+    def _noise_features(self, features: th.Tensor) -> th.Tensor:
+        return features if self.learn_noise_features else features.detach()
+
+    def _get_action_dist_from_latent(self, latent_pi: th.Tensor) -> DiagGaussianDistribution:
+        """Return the Gaussian action's distribution when there is no history (eq. 8)."""
+        coherent = chain.coherent_variance(self._noise_features(latent_pi), self.weight_log_std.exp())
+        log_std = 0.5 * th.log(coherent + th.exp(2 * self.log_std))
+        return self.action_dist.proba_distribution(self.action_net(latent_pi), log_std)
+
+    def forward(self, obs: th.Tensor, deterministic: bool = False) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        """Return actions, values and log-probabilities.
+
+        SB3's collection loop gets the training chain's actions, and NaN in place of their log-probabilities, which
+        are computed when the rollout ends. Any other caller gets the distribution with no history.
+        """
+        features, values = self._features_and_values(obs)
+        if self._explore is not None:
+            gaussian = self._explore(features, self.action_net(features))
+            log_prob = values.new_full((len(values),), math.nan)
+        else:
+            distribution = self._get_action_dist_from_latent(features)
+            gaussian = distribution.get_actions(deterministic=deterministic)
+            log_prob = distribution.log_prob(gaussian)
+        return to_env_action(gaussian, self.action_space), values, log_prob
+
+    def evaluate_actions(self, obs: PyTorchObs | Blocks, actions: th.Tensor) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
+        """Return the values, and the log-probabilities and entropies of the marginal given the history (eq. 19).
+
+        :param obs: What the rollout buffer hands out. Plain observations have no history, and get eq. 8.
+        :param actions: Used only with plain observations, since blocks hold their own Gaussian actions.
+        """
+        if not isinstance(obs, Blocks):
+            self._check_no_history_is_usable()
+            return super().evaluate_actions(obs, actions)
+        features, values = self._features_and_values(obs.observations)
+        marginal, _ = filter_sequences(
+            self._noise_features(features)[obs.rows],
+            obs.gaussian_actions - self.action_net(features)[obs.rows],
+            obs.restarts,
+            self.weight_log_std.exp(),
+            self.log_std.exp(),
+            self.beta,
+            obs.message,
+            next_message=False,
+        )
+        log_prob, entropy = (x.flatten()[obs.steps].to(values.dtype) for x in (marginal.log_prob(), marginal.entropy()))
+        return values, log_prob, entropy
+
+    def _check_no_history_is_usable(self) -> None:
+        if not isinstance(self.action_space, spaces.Box):
+            raise ValueError(
+                f"A coherent policy cannot evaluate a {type(self.action_space).__name__} action without the Gaussian "
+                "action behind it. Train it with CoherentPPO or CoherentA2C, or convert the model with `to_plain()`."
+            )
+        if self.training:
+            warnings.warn(
+                "This coherent policy is being trained on steps without their history, so `beta` has no effect. "
+                "Coherent exploration needs CoherentPPO or CoherentA2C.",
+                stacklevel=3,
+            )
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
+        features = self._actor_features(observation)
+        if deterministic:
+            gaussian = self.action_net(features)
+        elif self._explore is not None:
+            gaussian = self._explore(features, self.action_net(features))
+        else:
+            gaussian = self._get_action_dist_from_latent(features).sample()
+        return to_env_action(gaussian, self.action_space)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Return an action and the state of its noise. Training's own chain is left alone.
+
+        :param state: What the last call returned, to keep the noise coherent. ``None`` starts a new chain.
+        :param episode_start: (envs,), true where an episode starts, and with it a new chain.
+        :param deterministic: Whether to act with no noise. ``state`` then comes back unchanged.
+        """
+        if deterministic:
+            return super().predict(observation, state, episode_start, deterministic)
+        noise = PredictionChain(self.weight_log_std, self.log_std, self.beta, state, episode_start)
+        with self.exploring(noise.act):
+            actions, _ = super().predict(observation, state, episode_start, deterministic)
+        return actions, noise.state
+
+
+class CoherentActorCriticCnnPolicy(CoherentActorCriticPolicy):
+    """:class:`CoherentActorCriticPolicy` for image observations."""
+
+    default_features_extractor = NatureCNN
+
+
+class CoherentMultiInputActorCriticPolicy(CoherentActorCriticPolicy):
+    """:class:`CoherentActorCriticPolicy` for Dict observations."""
+
+    default_features_extractor = CombinedExtractor

@@ -1,0 +1,129 @@
+"""PPO with coherent exploration."""
+
+from typing import Any, TypeVar
+
+import torch as th
+from stable_baselines3 import PPO
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+
+from sb3_coherent_lktd.coherent.on_policy import CoherentOnPolicyAlgorithm
+from sb3_coherent_lktd.coherent.policies import CoherentActorCriticPolicy
+
+SelfCoherentPPO = TypeVar("SelfCoherentPPO", bound="CoherentPPO")
+
+
+class CoherentPPO(CoherentOnPolicyAlgorithm, PPO):
+    """Algorithm 2 of *Deep Coherent Exploration for Continuous Control*.
+
+    It takes every argument of SB3's ``PPO`` except those of gSDE, and the keyword-only ones below.
+    ``sequence_length=None, restart_on_update=True, learn_noise_features=True`` is the paper's algorithm.
+
+    :param beta: How fast the last layer's weights drift, in [0, 1] (default 0.01).
+        0 holds them for a whole episode, and 1 draws them afresh at each step.
+    :param weight_std_init: Starting standard deviation of every weight in the last layer, and of its bias.
+        By default it follows the action noise and the layer's width.
+    :param action_std_init: Starting standard deviation of the independent action noise (default 0.8).
+        ``log_std_init`` in ``policy_kwargs`` sets the same thing.
+    :param learn_action_std: Whether the independent noise is trained (default ``True``).
+    :param learn_noise_features: Whether gradients reach the features through the noise's covariance
+        as well as through the mean (default ``False``).
+    :param noise_lr_scale: Learning rate of the standard deviations over that of the other parameters.
+    :param restart_on_update: Whether new chains start after every update, and not only with every episode.
+    :param sequence_length: Most steps in a block, which has one stored forward message.
+        ``None`` makes each environment's whole rollout one block.
+    :param max_storage_mb: Most memory that the stored messages may take.
+    """
+
+    plain_class = PPO
+
+    def __init__(
+        self,
+        policy: str | type[CoherentActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 3e-4,
+        n_steps: int = 2048,
+        batch_size: int = 64,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: float | Schedule = 0.2,
+        clip_range_vf: float | Schedule | None = None,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        beta: float | None = None,
+        weight_std_init: float | None = None,
+        action_std_init: float | None = None,
+        learn_action_std: bool | None = None,
+        learn_noise_features: bool | None = None,
+        noise_lr_scale: float = 1.0,
+        restart_on_update: bool = False,
+        sequence_length: int | None = 32,
+        max_storage_mb: float = 4096,
+    ) -> None:
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            batch_size=batch_size,
+            n_epochs=n_epochs,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            clip_range=clip_range,
+            clip_range_vf=clip_range_vf,
+            normalize_advantage=normalize_advantage,
+            ent_coef=ent_coef,
+            vf_coef=vf_coef,
+            max_grad_norm=max_grad_norm,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            target_kl=target_kl,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            policy_kwargs=dict(policy_kwargs or {}),
+            _init_setup_model=False,
+        )
+        self._init_coherent(
+            _init_setup_model,
+            use_sde=use_sde,
+            beta=beta,
+            weight_std_init=weight_std_init,
+            action_std_init=action_std_init,
+            learn_action_std=learn_action_std,
+            learn_noise_features=learn_noise_features,
+            noise_lr_scale=noise_lr_scale,
+            restart_on_update=restart_on_update,
+            sequence_length=sequence_length,
+            max_storage_mb=max_storage_mb,
+        )
+
+    def learn(
+        self: SelfCoherentPPO,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str = "CoherentPPO",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfCoherentPPO:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

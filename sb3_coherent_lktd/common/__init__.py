@@ -1,0 +1,1 @@
+"""Argument checks and the file format, shared by all algorithms."""

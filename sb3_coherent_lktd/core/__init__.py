@@ -1,0 +1,1 @@
+"""The mathematics, as pure torch functions that know nothing of Stable-Baselines3."""

@@ -1,0 +1,88 @@
+"""Add our algorithms to RL Zoo, which has no plugin mechanism of its own."""
+
+import functools
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_coherent_lktd.coherent.a2c import CoherentA2C
+from sb3_coherent_lktd.coherent.ppo import CoherentPPO
+from sb3_coherent_lktd.common.checks import StorageLimitError
+
+PACKAGE = "sb3_coherent_lktd"
+
+ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
+    "coherent_a2c": CoherentA2C,
+    "coherent_ppo": CoherentPPO,
+}
+
+
+def register() -> None:
+    """Add the Zoo names, their configs and their search spaces. Calling it again changes nothing.
+
+    The start-up hook does this unless ``SB3_COHERENT_LKTD_NO_HOOK`` is set.
+    """
+    register_algorithms()
+    register_experiments()
+
+
+def hyperparams_path(algo: str) -> Path:
+    """Return the config that ships for a Zoo name: inside an installed package, or beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    root = package if (package / "hyperparams").is_dir() else package.parent
+    return root / "hyperparams" / f"{algo}.yml"
+
+
+def register_algorithms() -> None:
+    """Make the names known to every Zoo command."""
+    from rl_zoo3 import utils
+
+    utils.ALGOS.update(ALGORITHMS)
+    setattr(utils, PACKAGE, sys.modules[PACKAGE])  # for `-params` values, which are evaluated there
+
+
+def register_experiments() -> None:
+    """Add what training and tuning need. Kept apart because ``import rl_zoo3`` alone does not load them."""
+    from rl_zoo3 import exp_manager
+
+    from sb3_coherent_lktd.zoo.search_spaces import CONVERTERS, SAMPLERS
+
+    if hasattr(exp_manager, PACKAGE):
+        return
+    setattr(exp_manager, PACKAGE, sys.modules[PACKAGE])  # for `policy_kwargs` strings, which are evaluated there
+    exp_manager.HYPERPARAMS_SAMPLER.update(SAMPLERS)
+    exp_manager.HYPERPARAMS_CONVERTER.update(CONVERTERS)
+    _redirect_default_config(exp_manager.ExperimentManager)
+    _prune_oversized_trials(exp_manager.ExperimentManager)
+
+
+def _redirect_default_config(manager: Any) -> None:
+    """The Zoo looks for ``<algo>.yml`` in its own folder."""
+    stock = manager.__init__
+
+    @functools.wraps(stock)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        if self.algo in ALGORITHMS and not inspect.signature(stock).bind(self, *args, **kwargs).arguments.get("config"):
+            self.config = str(hyperparams_path(self.algo))
+
+    manager.__init__ = __init__
+
+
+def _prune_oversized_trials(manager: Any) -> None:
+    """An error in a constructor ends a whole study, and a sampler cannot know the size of a discrete action space."""
+    from optuna import TrialPruned
+
+    stock = manager.objective
+
+    @functools.wraps(stock)
+    def objective(self: Any, trial: Any) -> float:
+        try:
+            return stock(self, trial)
+        except StorageLimitError as error:
+            raise TrialPruned(str(error)) from error
+
+    manager.objective = objective

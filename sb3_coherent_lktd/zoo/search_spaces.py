@@ -1,0 +1,39 @@
+"""Optuna search spaces for the Zoo's ``-optimize``: the stock algorithm's own, and the coherent arguments."""
+
+from typing import Any
+
+from optuna import Trial
+from rl_zoo3 import hyperparams_opt
+
+
+def _sample_noise(trial: Trial) -> dict[str, Any]:
+    return {
+        "beta": trial.suggest_float("beta", 0.002, 0.5, log=True),
+        "weight_std_init": trial.suggest_float("weight_std_init", 0.01, 0.5, log=True),
+        "action_std_init": trial.suggest_float("action_std_init", 0.1, 1.0, log=True),
+    }
+
+
+def sample_coherent_ppo(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    stock = hyperparams_opt.sample_ppo_params(trial, n_actions, n_envs, additional_args)
+    hyperparams = _lengthen_blocks(stock) | _sample_noise(trial)
+    trial.set_user_attr("batch_size", hyperparams["batch_size"])
+    return hyperparams
+
+
+def sample_coherent_a2c(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    return hyperparams_opt.sample_a2c_params(trial, n_actions, n_envs, additional_args) | _sample_noise(trial)
+
+
+def convert_coherent_ppo(sampled: dict[str, Any]) -> dict[str, Any]:
+    return _lengthen_blocks(hyperparams_opt.convert_onpolicy_params(sampled))
+
+
+def _lengthen_blocks(hyperparams: dict[str, Any]) -> dict[str, Any]:
+    """The Zoo tries minibatches as small as 4 steps, which would store a forward message for every 4."""
+    return hyperparams | {"batch_size": max(hyperparams["batch_size"], 32)}
+
+
+SAMPLERS = {"coherent_a2c": sample_coherent_a2c, "coherent_ppo": sample_coherent_ppo}
+#: These turn a stored trial's parameters into hyperparameters, for ``--trial-id``.
+CONVERTERS = {"coherent_a2c": hyperparams_opt.convert_onpolicy_params, "coherent_ppo": convert_coherent_ppo}
