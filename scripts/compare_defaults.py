@@ -6,19 +6,21 @@ python scripts/compare_defaults.py      # only print the table
 
 import argparse
 import itertools
-import json
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import stable_baselines3
 import torch as th
+from result_files import append, grouped, print_table
+from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 
+from sb3_coherent_lktd import CoherentA2C, CoherentPPO
+
+CLASSES = {cls.__name__: cls for cls in (PPO, CoherentPPO, A2C, CoherentA2C)}
 NETWORKS: dict[str, dict[str, Any]] = {
     "tanh64": {},
     "relu256": {"net_arch": [256, 256], "activation_fn": th.nn.ReLU},
@@ -43,10 +45,7 @@ class ShareRecorder(BaseCallback):
 
 def run(algo: str, env_id: str, network: str, seed: int, steps: int, **arguments: Any) -> dict[str, Any]:
     """Train once, and return the evaluation curve and the mean coherent share."""
-    module = __import__("sb3_coherent_lktd") if algo.startswith("Coherent") else stable_baselines3
-    model = getattr(module, algo)(
-        "MlpPolicy", env_id, seed=seed, device="cpu", policy_kwargs=dict(NETWORKS[network]), **arguments
-    )
+    model = CLASSES[algo]("MlpPolicy", env_id, seed=seed, device="cpu", policy_kwargs=dict(NETWORKS[network]), **arguments)
     shares = ShareRecorder()
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
@@ -72,34 +71,23 @@ def run(algo: str, env_id: str, network: str, seed: int, steps: int, **arguments
 
 def report(path: Path) -> None:
     """Print a Markdown table with one row for each task, network and class."""
-    groups = defaultdict(dict)
-    for line in path.read_text().splitlines():
-        result = json.loads(line)
-        groups[result["env"], result["network"], result["steps"], result["algo"]][result["seed"]] = result
 
     def mean_and_error(values: list[float]) -> str:
         error = np.std(values, ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.nan
         digits = 1 if abs(np.mean(values)) < 20 else 0
         return f"{np.mean(values):.{digits}f} ± {error:.{digits}f}"
 
-    print("| Task | Network | Steps | Class | Seeds | Mean over the run | Last evaluation | Lowest share |")
-    print("|---" * 8 + "|")
-    for key, by_seed in sorted(groups.items()):
-        runs = by_seed.values()
-        cells = [
-            *key,
-            len(runs),
-            mean_and_error([np.mean(run["rewards"]) for run in runs]),
-            mean_and_error([run["rewards"][-1] for run in runs]),
-            f"{min(run['share'] for run in runs):.2f}",
-        ]
-        print("|", " | ".join(map(str, cells)), "|")
+    rows = []
+    for key, runs in grouped(path, "env", "network", "steps", "algo").items():
+        over_the_run = mean_and_error([np.mean(run["rewards"]) for run in runs])
+        last = mean_and_error([run["rewards"][-1] for run in runs])
+        rows.append([*key, len(runs), over_the_run, last, f"{min(run['share'] for run in runs):.2f}"])
+    print_table(["Task", "Network", "Steps", "Class", "Seeds", "Mean over the run", "Last evaluation", "Lowest share"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    classes = ["PPO", "CoherentPPO", "A2C", "CoherentA2C"]
-    parser.add_argument("--algos", nargs="+", choices=classes, default=classes[:2])
+    parser.add_argument("--algos", nargs="+", choices=CLASSES, default=["PPO", "CoherentPPO"])
     parser.add_argument("--envs", nargs="+", default=[])
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=["tanh64"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
@@ -108,11 +96,8 @@ def main() -> None:
     args = parser.parse_args()
 
     th.set_num_threads(1)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
     for settings in itertools.product(args.algos, args.envs, args.networks, args.seeds):
-        result = run(*settings, args.steps)
-        with args.out.open("a") as file:
-            print(json.dumps(result), file=file)
+        append(args.out, run(*settings, args.steps))
     report(args.out)
 
 

@@ -128,5 +128,5 @@ class CoherentRolloutBuffer(RolloutBuffer):
         return samples._replace(observations=context)  # type: ignore[arg-type]
 
 
-class CoherentDictRolloutBuffer(CoherentRolloutBuffer, DictRolloutBuffer):  # type: ignore[misc]
+class CoherentDictRolloutBuffer(CoherentRolloutBuffer, DictRolloutBuffer):
     """The same, for Dict observations."""

@@ -160,8 +160,10 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
     def _get_action_dist_from_latent(self, latent_pi: th.Tensor) -> DiagGaussianDistribution:
         """Return the Gaussian action's distribution when there is no history (eq. 8)."""
         coherent = chain.coherent_variance(self._noise_features(latent_pi), self.weight_log_std.exp())
-        log_std = 0.5 * th.log(coherent + th.exp(2 * self.log_std))
-        return self.action_dist.proba_distribution(self.action_net(latent_pi), log_std)
+        std = th.sqrt(coherent + th.exp(2 * self.log_std))
+        # Validation branches on the data, which `torch.export`, and so ONNX, cannot follow.
+        self.action_dist.distribution = th.distributions.Normal(self.action_net(latent_pi), std, validate_args=False)
+        return self.action_dist
 
     def forward(self, obs: th.Tensor, deterministic: bool = False) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         """Return actions, values and log-probabilities.

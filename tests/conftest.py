@@ -1,0 +1,21 @@
+import numpy as np
+import pytest
+import torch as th
+from hypothesis import settings
+
+from sb3_coherent_lktd import CoherentA2C, CoherentPPO
+
+th.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    th.manual_seed(0)
+    np.random.seed(0)
+
+
+@pytest.fixture(params=[CoherentPPO, CoherentA2C], ids=["ppo", "a2c"])
+def algo(request):
+    return request.param
