@@ -7,7 +7,9 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv
+from torch import nn
 
 
 class ToyEnv(gym.Env):
@@ -35,6 +37,15 @@ class ToyEnv(gym.Env):
 def toy_envs(*lengths, **kwargs):
     """One environment for each episode length."""
     return DummyVecEnv([lambda length=length: ToyEnv(length=length, **kwargs) for length in lengths])
+
+
+class Extractor(BaseFeaturesExtractor):
+    def __init__(self, observation_space):
+        super().__init__(observation_space, 7)
+        self.layers = nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.BatchNorm1d(7))
+
+    def forward(self, observations):
+        return self.layers(observations)
 
 
 def make(algo, env=None, policy="MlpPolicy", **kwargs):

@@ -25,6 +25,7 @@ class Blocks(NamedTuple):
     gaussian_actions: th.Tensor  # (blocks, length, actions)
     restarts: th.Tensor  # (blocks, length)
     message: Message  # one for each block
+    critic_observations: PyTorchObs | None = None  # (steps, ...), if the critic has steps of its own
 
 
 def block_edges(n_steps: int, sequence_length: int | None, batch_size: int | None) -> np.ndarray:
@@ -47,6 +48,10 @@ class CoherentRolloutBuffer(RolloutBuffer):
 
     Its arrays keep the (n_steps, n_envs) layout throughout training.
     """
+
+    #: Whether a minibatch's ``returns`` and ``old_values`` are those of single steps, shuffled as in SB3.
+    #: Only the actor needs blocks, and a critic learns much more slowly from so few distinct stretches of time.
+    shuffle_critic_steps: bool = False
 
     edges: np.ndarray  # see :func:`block_edges`
     gaussian_actions: th.Tensor  # (n_steps, n_envs, actions)
@@ -101,8 +106,20 @@ class CoherentRolloutBuffer(RolloutBuffer):
         assert self.full and self.messages is not None, "The rollout is not complete"
         order = np.random.permutation(len(self.messages.mean))
         blocks_per_batch = len(order) if batch_size is None else max(batch_size // np.diff(self.edges).max(), 1)
+        shuffle = self.shuffle_critic_steps and blocks_per_batch < len(order)
+        unused = np.random.permutation(self.buffer_size * self.n_envs) if shuffle else None
         for start in range(0, len(order), blocks_per_batch):
-            yield self._get_blocks(order[start : start + blocks_per_batch])
+            samples = self._get_blocks(order[start : start + blocks_per_batch])
+            if unused is not None:
+                steps, unused = unused[: len(samples.returns)], unused[len(samples.returns) :]
+                critic = self._get_steps(*np.divmod(steps, self.n_envs))
+                blocks = samples.observations._replace(critic_observations=critic.observations)
+                samples = samples._replace(observations=blocks, returns=critic.returns, old_values=critic.old_values)
+            yield samples
+
+    def _get_steps(self, times: np.ndarray, envs: np.ndarray) -> Any:
+        # SB3 indexes its flattened arrays with one array. A pair does the same for ours.
+        return self._get_samples((times, envs))  # type: ignore[arg-type]
 
     def _get_blocks(self, chosen: np.ndarray) -> Any:
         assert self.messages is not None
@@ -112,7 +129,7 @@ class CoherentRolloutBuffer(RolloutBuffer):
         real = times < stops
         # Padding comes last in its block, where it cannot change the marginal of a real step.
         times, envs = np.broadcast_arrays(np.minimum(times, stops - 1), envs)
-        samples = self._get_samples((times[real], envs[real]))  # type: ignore[arg-type]
+        samples = self._get_steps(times[real], envs[real])
 
         rows = real.cumsum().reshape(real.shape) - 1
         grid = self.to_torch(times * self.n_envs + envs, copy=False)
@@ -125,7 +142,7 @@ class CoherentRolloutBuffer(RolloutBuffer):
             restarts=self.restarts.flatten()[grid],
             message=Message(*(part.index_select(0, which) for part in self.messages)),
         )
-        return samples._replace(observations=context)  # type: ignore[arg-type]
+        return samples._replace(observations=context)
 
 
 class CoherentDictRolloutBuffer(CoherentRolloutBuffer, DictRolloutBuffer):

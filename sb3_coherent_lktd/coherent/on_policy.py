@@ -86,6 +86,9 @@ class CoherentOnPolicyAlgorithm(OnPolicyAlgorithm):
         for name in ("beta", "learn_action_std", "learn_noise_features"):
             setattr(self, name, getattr(self.policy, name))
         self._check_storage(self.n_envs)
+        # Different steps for the actor and the critic would run a network that they share twice.
+        shared_network = self.policy.share_features_extractor and list(self.policy.features_extractor.parameters())
+        self.rollout_buffer.shuffle_critic_steps = not shared_network
         self._exploration_log = ExplorationLog(self.action_space)
         self._start_chains(self.seed)
 

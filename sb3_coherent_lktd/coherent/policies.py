@@ -190,7 +190,10 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
         if not isinstance(obs, Blocks):
             self._check_no_history_is_usable()
             return super().evaluate_actions(obs, actions)
-        features, values = self._features_and_values(obs.observations)
+        if obs.critic_observations is None:
+            features, values = self._features_and_values(obs.observations)
+        else:
+            features, values = self._actor_features(obs.observations), self.predict_values(obs.critic_observations)
         marginal, _ = filter_sequences(
             self._noise_features(features)[obs.rows],
             obs.gaussian_actions - self.action_net(features)[obs.rows],

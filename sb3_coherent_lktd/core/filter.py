@@ -17,7 +17,8 @@ from sb3_coherent_lktd.core.chain import coherent_variance, with_bias
 CHUNK_LENGTH = 64
 
 #: The :func:`conditioning` above which the filter works in float64. ``scripts/measure_precision.py`` measures it.
-FLOAT32_CONDITIONING = 100.0
+#: At the default beta the conditioning stays below 51, whatever the noise.
+FLOAT32_CONDITIONING = 60.0
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from sb3_coherent_lktd import CoherentPPO
 from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer, block_edges
-from tests.helpers import make, toy_envs
+from tests.helpers import Extractor, make, toy_envs
 
 
 @given(st.integers(1, 300), st.integers(1, 100), st.none() | st.integers(1, 300))
@@ -36,19 +36,35 @@ def test_an_epoch_uses_every_step_once_with_its_stored_log_prob(n_steps, n_envs,
     model = make(CoherentPPO, toy_envs(*[9, 14, 100][:n_envs]), **settings, weight_std_init=0.5, learning_rate=0.0)
     buffer = model.learn(2 * n_steps * n_envs).rollout_buffer
     assert buffer.log_probs.shape == (n_steps, n_envs)
-    buffer.returns = np.arange(n_steps * n_envs).reshape(n_envs, n_steps).T  # label each step
+    buffer.advantages = buffer.returns = np.arange(n_steps * n_envs).reshape(n_envs, n_steps).T  # label each step
 
     batches = list(buffer.get(batch_size))
-    assert sorted(th.cat([batch.returns for batch in batches]).tolist()) == list(range(n_steps * n_envs))
+    for labels in ([batch.advantages for batch in batches], [batch.returns for batch in batches]):
+        assert sorted(th.cat(labels).tolist()) == list(range(n_steps * n_envs))
     assert sizes is None or [len(batch.returns) for batch in batches] == sizes
     for batch in batches:
         values, log_prob, entropy = model.policy.evaluate_actions(batch.observations, batch.actions)
         assert len(entropy) == len(batch.returns)
         th.testing.assert_close(log_prob, batch.old_log_prob, atol=1e-4, rtol=0)
         th.testing.assert_close(values.flatten(), batch.old_values)
-        for block in batch.returns[batch.observations.rows]:
+        assert batch.old_values.tolist() == buffer.values.T.flatten()[batch.returns].tolist()
+        for block in batch.advantages[batch.observations.rows]:
             assert len((block // n_steps).unique()) == 1
             assert (block.unique_consecutive().diff() == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("policy_kwargs", "shuffled"),
+    [
+        ({}, True),
+        ({"features_extractor_class": Extractor}, False),
+        ({"features_extractor_class": Extractor, "share_features_extractor": False}, True),
+    ],
+)
+def test_the_critic_gets_single_steps_unless_it_shares_a_network(policy_kwargs, shuffled):
+    buffer = make(CoherentPPO, n_steps=64, policy_kwargs=policy_kwargs).learn(64).rollout_buffer
+    buffer.returns = np.arange(64)[:, None]
+    assert all((batch.returns.diff() != 1).any() == shuffled for batch in buffer.get(16))
 
 
 def test_message_memory_grows_with_the_blocks_and_not_with_their_length(algo):

@@ -3,12 +3,11 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from torch import nn
 
 from sb3_coherent_lktd.coherent.actions import to_env_action
-from tests.helpers import Rollouts, ToyEnv, make, saved, toy_envs
+from tests.helpers import Extractor, Rollouts, ToyEnv, make, saved, toy_envs
 
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
 
@@ -77,15 +76,6 @@ def test_observation_spaces(algo, policy, space):
     model = make(algo, toy_envs(5, 9, observation_space=space), policy)
     assert any(isinstance(layer, nn.Conv2d) for layer in model.policy.modules()) == (policy != "MlpPolicy")
     assert_trains_and_predicts(model)
-
-
-class Extractor(BaseFeaturesExtractor):
-    def __init__(self, observation_space):
-        super().__init__(observation_space, 7)
-        self.layers = nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.BatchNorm1d(7))
-
-    def forward(self, observations):
-        return self.layers(observations)
 
 
 @pytest.mark.parametrize(
