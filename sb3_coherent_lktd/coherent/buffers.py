@@ -103,13 +103,19 @@ class CoherentRolloutBuffer(RolloutBuffer):
 
     def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
         """Yield every block once, in random minibatches of at most ``batch_size`` steps but at least one block."""
-        assert self.full and self.messages is not None, "The rollout is not complete"
-        order = np.random.permutation(len(self.messages.mean))
-        blocks_per_batch = len(order) if batch_size is None else max(batch_size // np.diff(self.edges).max(), 1)
-        shuffle = self.shuffle_critic_steps and blocks_per_batch < len(order)
-        unused = np.random.permutation(self.buffer_size * self.n_envs) if shuffle else None
-        for start in range(0, len(order), blocks_per_batch):
-            samples = self._get_blocks(order[start : start + blocks_per_batch])
+        if self.messages is None:
+            raise ValueError(
+                "The buffer holds no complete coherent rollout. A coherent model has to be loaded and trained by its own "
+                "class, such as `CoherentPPO.load`. Its `to_plain()` gives a model for the stock class."
+            )
+        order, n_steps = np.random.permutation(len(self.messages.mean)), self.buffer_size * self.n_envs
+        n_batches = 1
+        if batch_size is not None and batch_size < n_steps:
+            n_batches = math.ceil(len(order) / max(batch_size // np.diff(self.edges).max(), 1))
+        unused = np.random.permutation(n_steps) if self.shuffle_critic_steps and n_batches > 1 else None
+        # Evenly, so that no gradient step rests on a few blocks that were left over.
+        for chosen in np.array_split(order, n_batches):
+            samples = self._get_blocks(chosen)
             if unused is not None:
                 steps, unused = unused[: len(samples.returns)], unused[len(samples.returns) :]
                 critic = self._get_steps(*np.divmod(steps, self.n_envs))

@@ -14,11 +14,13 @@ class TrainingChain:
     """
 
     def __init__(self, device: th.device, seed: int | None) -> None:
-        if seed is None:
-            seed = int(th.randint(2**62, ()))
-        # Hashed, because the global generator has this seed too, and the noise would repeat the initial weights.
-        self.generator = th.Generator(device).manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
+        self.generator = th.Generator(device)
         self.noise: th.Tensor | None = None
+        self.seed(int(th.randint(2**62, ())) if seed is None else seed)
+
+    def seed(self, seed: int) -> None:
+        # Hashed, because the global generator has this seed too, and the noise would repeat the initial weights.
+        self.generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
 
     def step(
         self, features: th.Tensor, weight_std: th.Tensor, action_std: th.Tensor, beta: float, restart: np.ndarray
@@ -35,32 +37,20 @@ class TrainingChain:
         return chain.action_noise(features, self.noise, weight_std, action_std, self.generator)
 
 
-class PredictionChain:
-    """One step of a chain whose state the caller of ``predict`` keeps, as for a recurrent policy."""
+def advance_state(
+    state: tuple[np.ndarray, ...] | None, episode_start: np.ndarray | None, beta: float, n_envs: int, weight_std: th.Tensor
+) -> th.Tensor:
+    """Advance the chains whose state the caller of ``predict`` keeps, as for a recurrent policy.
 
-    def __init__(
-        self,
-        weight_log_std: th.Tensor,
-        action_log_std: th.Tensor,
-        beta: float,
-        state: tuple[np.ndarray, ...] | None,
-        episode_start: np.ndarray | None,
-    ) -> None:
-        self.weight_log_std, self.action_log_std, self.beta = weight_log_std, action_log_std, beta
-        self.state, self.episode_start = state, episode_start
-
-    def act(self, features: th.Tensor, mean: th.Tensor) -> th.Tensor:
-        """Advance ``state``, and return the Gaussian actions."""
-        shape = (len(features), *self.weight_log_std.shape)
-        restart = np.zeros(len(features), bool) if self.episode_start is None else np.ravel(self.episode_start)
-        if len(restart) != len(features):
-            raise ValueError(f"`episode_start` has {len(restart)} entries for {len(features)} observations.")
-        if self.state is None:
-            noise = th.randn(shape, dtype=features.dtype, device=features.device)
-        elif [np.shape(part) for part in self.state] == [shape]:
-            noise = th.as_tensor(self.state[0], dtype=features.dtype, device=features.device)
-            noise = chain.advance(noise, self.beta, th.as_tensor(restart, dtype=th.bool, device=features.device))
-        else:
-            raise ValueError(f"`state` must be None or what `predict` last returned: a tuple of one array of shape {shape}.")
-        self.state = (noise.cpu().numpy(),)
-        return mean + chain.action_noise(features, noise, self.weight_log_std.exp(), self.action_log_std.exp())
+    :return: (envs, actions, size), the weight noise for this step.
+    """
+    shape, device = (n_envs, *weight_std.shape), weight_std.device
+    restart = np.zeros(n_envs) if episode_start is None else np.ravel(episode_start)
+    if len(restart) != n_envs:
+        raise ValueError(f"`episode_start` has {len(restart)} entries for {n_envs} observations.")
+    if state is None:
+        return th.randn(shape, dtype=weight_std.dtype, device=device)
+    if [np.shape(part) for part in state] != [shape]:
+        raise ValueError(f"`state` must be None or what `predict` last returned: a tuple of one array of shape {shape}.")
+    noise = th.as_tensor(state[0], dtype=weight_std.dtype, device=device)
+    return chain.advance(noise, beta, th.as_tensor(restart, dtype=th.bool, device=device))

@@ -21,7 +21,7 @@ class RolloutCollector(BaseCallback):
     """Acts with the training chain for one rollout, and filters the rollout when it is complete.
 
     It stands between SB3's loop and the user's callback. That lets it finish the buffer before the callback sees it,
-    and hide the chain while the callback runs, so that an evaluation draws nothing from it.
+    and offer the chain to the policy only once the callback has run, so that an evaluation draws nothing from it.
 
     :param callback: The user's callback, already initialised.
     :param edges: Where the blocks start.
@@ -46,12 +46,19 @@ class RolloutCollector(BaseCallback):
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        """Let the training chain choose the policy's actions."""
+        """Enclose the rollout, however it ends."""
         check_finite("observation", self.model._last_obs)
-        with self.policy.exploring(self._act):
+        # Made here and not by a decorator, which would load the compiler when the package is imported.
+        self._act = th.compiler.disable(self._draw)
+        try:
             yield
+        finally:
+            self.policy.next_action = None
+            # Both refer back to this object, and such cycles would keep its message alive for many rollouts.
+            del self._act
+            self.locals.clear()
 
-    def _act(self, features: th.Tensor, mean: th.Tensor) -> th.Tensor:
+    def _draw(self, features: th.Tensor, mean: th.Tensor) -> th.Tensor:
         restart = np.array(self.model._last_episode_starts, dtype=bool)
         restart |= self.message is None and not self._steps
         gaussian = mean + self.chain.step(features, self._weight_std, self._action_std, self.policy.beta, restart)
@@ -61,9 +68,9 @@ class RolloutCollector(BaseCallback):
         return gaussian
 
     def _on_rollout_start(self) -> None:
-        with self.policy.exploring(None):
-            self.callback.on_rollout_start()
+        self.callback.on_rollout_start()
         self._weight_std, self._action_std = self.policy.weight_log_std.detach().exp(), self.policy.log_std.detach().exp()
+        self.policy.next_action = self._act
 
     def update_child_locals(self, locals_: dict[str, Any]) -> None:
         self.callback.update_locals(locals_ | {"callback": self.callback})
@@ -74,10 +81,12 @@ class RolloutCollector(BaseCallback):
             if info.get("terminal_observation") is not None:
                 check_finite("observation", info["terminal_observation"])
         check_finite("reward", self.locals["rewards"])
-        with self.policy.exploring(None):
-            return self.callback.on_step()
+        go_on = self.callback.on_step()
+        self.policy.next_action = self._act
+        return go_on
 
     def _on_rollout_end(self) -> None:
+        self.policy.next_action = None
         features, means, gaussians = (th.stack(part) for part in zip(*self._steps, strict=True))
         restarts = th.as_tensor(np.stack(self._restarts), device=features.device)
         self.message = self.buffer.compute_log_probs(
@@ -100,5 +109,4 @@ class RolloutCollector(BaseCallback):
             self.buffer.episode_starts > 0,
         )
         self.log.record(self.logger, self._weight_std.cpu().numpy(), action_std)
-        with self.policy.exploring(None):
-            self.callback.on_rollout_end()
+        self.callback.on_rollout_end()

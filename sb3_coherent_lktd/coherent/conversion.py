@@ -2,16 +2,16 @@
 
 import copy
 import inspect
+import warnings
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch as th
-from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
 
 from sb3_coherent_lktd.coherent.actions import first_choices
-from sb3_coherent_lktd.coherent.buffers import CoherentDictRolloutBuffer, CoherentRolloutBuffer
+from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer
 from sb3_coherent_lktd.coherent.policies import POLICY_ARGUMENTS, SDE_DEFAULTS
 
 if TYPE_CHECKING:
@@ -22,7 +22,6 @@ Coherent = TypeVar("Coherent", bound="CoherentOnPolicyAlgorithm")
 
 _NOISE = ("log_std", "weight_log_std")
 _PROGRESS = ("num_timesteps", "_n_updates", "_current_progress_remaining")
-_DEFAULT_BUFFERS = (RolloutBuffer, DictRolloutBuffer, CoherentRolloutBuffer, CoherentDictRolloutBuffer)
 
 
 def from_plain(cls: type[Coherent], plain: OnPolicyAlgorithm, env: GymEnv | str | None, changes: dict[str, Any]) -> Coherent:
@@ -31,9 +30,12 @@ def from_plain(cls: type[Coherent], plain: OnPolicyAlgorithm, env: GymEnv | str 
     if plain.policy.squash_output:
         raise ValueError("A model with `squash_output=True` cannot be converted: coherent policies clip their actions.")
     # gSDE's `log_std` belongs to its weights, not to the actions.
-    keep_noise = not plain.use_sde and changes.get("action_std_init") is None
+    keep_noise = not plain.use_sde and not _sets_action_noise(changes)
     dropped = [*SDE_DEFAULTS] if keep_noise else [*SDE_DEFAULTS, "log_std_init"]
-    model = _convert(cls, plain, env, dropped, {"use_sde": False, "sde_sample_freq": -1} | changes)
+    changes = {"env": plain.env if env is None else env, "use_sde": False, "sde_sample_freq": -1} | changes
+    model = _convert(cls, plain, dropped, changes)
+    if getattr(plain.get_vec_normalize_env(), "norm_obs", False) and model.get_vec_normalize_env() is None:
+        warnings.warn("`model` was trained on observations from VecNormalize, but `env` has no such wrapper.", stacklevel=3)
     if keep_noise and hasattr(plain.policy, "log_std"):
         with th.no_grad():
             model.policy.log_std.copy_(plain.policy.log_std)
@@ -45,35 +47,44 @@ def from_plain(cls: type[Coherent], plain: OnPolicyAlgorithm, env: GymEnv | str 
 def to_plain(model: "CoherentOnPolicyAlgorithm", changes: dict[str, Any]) -> OnPolicyAlgorithm:
     # Exporting from a callback must not change the course of the run.
     with th.random.fork_rng(devices=[]):
-        plain = _convert(model.plain_class, model, None, list(POLICY_ARGUMENTS), changes)
-    if hasattr(plain.policy, "log_std") and not plain.use_sde:
+        plain = _convert(model.plain_class, model, list(POLICY_ARGUMENTS), changes)
+    if hasattr(plain.policy, "log_std") and not plain.use_sde and not _sets_action_noise(changes):
         with th.no_grad():
             plain.policy.log_std.copy_(model.policy.log_std)
     return plain
 
 
-def _convert(
-    cls: type[Model], source: OnPolicyAlgorithm, env: GymEnv | str | None, dropped: list[str], changes: dict[str, Any]
-) -> Model:
-    """Build a ``cls`` with the settings of ``source``, and all of its weights but the noise. Nothing is seeded.
+def _sets_action_noise(changes: dict[str, Any]) -> bool:
+    given = changes | (changes.get("policy_kwargs") or {})
+    return any(given.get(name) is not None for name in ("action_std_init", "log_std_init"))
 
-    :param dropped: The keys of ``policy_kwargs`` to leave behind.
-    :param changes: Constructor arguments that take the place of the source's.
+
+def _arguments(cls: type[Model], source: OnPolicyAlgorithm, dropped: list[str], changes: dict[str, Any]) -> dict[str, Any]:
+    """Return the constructor arguments of a ``cls`` with the settings of ``source``.
+
+    :param dropped: The keys of the source's ``policy_kwargs`` to leave behind.
+    :param changes: Arguments that take the place of the source's. Their ``policy_kwargs`` are merged with its.
     """
-    if any(first_choices(source.action_space)):
-        raise ValueError(f"Stock policies ignore the `start` of {source.action_space}, so the actions would change.")
     arguments = {name: getattr(source, name) for name in inspect.signature(cls).parameters if hasattr(source, name)}
-    arguments["policy_kwargs"] = copy.deepcopy({k: v for k, v in source.policy_kwargs.items() if k not in dropped})
-    arguments["policy_kwargs"].setdefault("optimizer_class", source.policy.optimizer_class)
+    arguments["stats_window_size"] = source._stats_window_size
     arguments["policy"] = next((name for name, policy in source.policy_aliases.items() if policy is source.policy_class), None)
-    if source.rollout_buffer_class in _DEFAULT_BUFFERS:
-        arguments["rollout_buffer_class"] = None
-    if env is not None:
-        arguments["env"] = env
-    arguments |= changes
+    if isinstance(source.rollout_buffer, CoherentRolloutBuffer):
+        arguments["rollout_buffer_class"] = arguments["rollout_buffer_kwargs"] = None
+    if changes.keys() & {"use_rms_prop", "rms_prop_eps"}:  # A2C keeps these only as their effect on `policy_kwargs`.
+        dropped = [*dropped, "optimizer_class", "optimizer_kwargs"]
+    policy_kwargs = {"optimizer_class": source.policy.optimizer_class} | source.policy_kwargs
+    policy_kwargs = copy.deepcopy({name: value for name, value in policy_kwargs.items() if name not in dropped})
+    arguments |= changes | {"policy_kwargs": policy_kwargs | (changes.get("policy_kwargs") or {})}
     if arguments["policy"] is None:
         raise ValueError(f"{source.policy_class.__name__} is a custom policy. Pass its form for {cls.__name__} as `policy`.")
+    return arguments
 
+
+def _convert(cls: type[Model], source: OnPolicyAlgorithm, dropped: list[str], changes: dict[str, Any]) -> Model:
+    """Build a ``cls`` with the settings of ``source``, and all of its weights but the noise. Nothing is seeded."""
+    if any(first_choices(source.action_space)):
+        raise ValueError(f"Stock policies ignore the `start` of {source.action_space}, so the actions would change.")
+    arguments = _arguments(cls, source, dropped, changes)
     seed = arguments.pop("seed")
     model = cls(**arguments, _init_setup_model=False)
     if model.env is None:
@@ -89,7 +100,7 @@ def _convert(
     for name in _PROGRESS:
         setattr(model, name, getattr(source, name))
 
-    weights = {name: value for name, value in source.policy.state_dict().items() if name not in _NOISE}
+    weights = {name: value for name, value in source.get_parameters()["policy"].items() if name not in _NOISE}
     own_noise = {name: value for name, value in model.policy.state_dict().items() if name in _NOISE}
     model.policy.load_state_dict(weights | own_noise)
     return model

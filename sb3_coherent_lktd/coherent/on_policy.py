@@ -1,5 +1,6 @@
 """What :class:`CoherentPPO` and :class:`CoherentA2C` add to their parents."""
 
+import warnings
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ from sb3_coherent_lktd.coherent.policies import (
     CoherentActorCriticCnnPolicy,
     CoherentActorCriticPolicy,
     CoherentMultiInputActorCriticPolicy,
+    resolve_log_std_init,
 )
 from sb3_coherent_lktd.common import checks, saving
 from sb3_coherent_lktd.core.filter import Message
@@ -37,6 +39,10 @@ ALGORITHM_ARGUMENTS: dict[str, checks.Reader[Any]] = {
     "sequence_length": checks.optional(checks.count),
     "max_storage_mb": checks.positive,
 }
+
+# The policy's arguments fall in two: those that only set starting weights, and those that the algorithm can change later.
+_STARTING_NOISE = ("weight_std_init", "action_std_init")
+_POLICY_SETTINGS = ("beta", "learn_action_std", "learn_noise_features")
 
 
 class CoherentOnPolicyAlgorithm(OnPolicyAlgorithm):
@@ -69,6 +75,7 @@ class CoherentOnPolicyAlgorithm(OnPolicyAlgorithm):
         """Finish a constructor: keep its arguments, merged with those that ``policy_kwargs`` gives."""
         for name, reader in POLICY_ARGUMENTS.items():
             arguments[name] = checks.given_once(name, arguments[name], self.policy_kwargs, "policy_kwargs", reader)
+        resolve_log_std_init(arguments["action_std_init"], self.policy_kwargs.get("log_std_init"))  # refuses a conflict
         self.__dict__.update(arguments)
         if setup_model:
             self._setup_model()
@@ -78,19 +85,29 @@ class CoherentOnPolicyAlgorithm(OnPolicyAlgorithm):
         self.format_version = saving.FORMAT_VERSION
         # ``load`` compares ``policy_kwargs`` with what its caller passes, so the saved ones must be the user's own.
         given = self.policy_kwargs
-        self.policy_kwargs = given | {name: getattr(self, name) for name in POLICY_ARGUMENTS}
+        self.policy_kwargs = given | {name: value for name in _STARTING_NOISE if (value := getattr(self, name)) is not None}
+        if self.action_std_init is not None:
+            self.policy_kwargs.pop("log_std_init", None)
         try:
             super()._setup_model()
         finally:
             self.policy_kwargs = given
-        for name in ("beta", "learn_action_std", "learn_noise_features"):
-            setattr(self, name, getattr(self.policy, name))
+        self._update_policy_settings()
         self._check_storage(self.n_envs)
         # Different steps for the actor and the critic would run a network that they share twice.
         shared_network = self.policy.share_features_extractor and list(self.policy.features_extractor.parameters())
         self.rollout_buffer.shuffle_critic_steps = not shared_network
         self._exploration_log = ExplorationLog(self.action_space)
-        self._start_chains(self.seed)
+        self._chain = TrainingChain(self.device, self.seed)
+        self._message: Message | None = None
+
+    def _update_policy_settings(self) -> None:
+        """Give the policy the model's settings, and take its defaults for those that the model lacks."""
+        for name in _POLICY_SETTINGS:
+            value = getattr(self, name)
+            value = getattr(self.policy, name) if value is None else POLICY_ARGUMENTS[name](name, value)
+            setattr(self.policy, name, value)
+            setattr(self, name, value)
 
     def _check_arguments(self) -> None:
         """Check here and not in the constructor, which ``load(**kwargs)`` bypasses."""
@@ -130,14 +147,10 @@ class CoherentOnPolicyAlgorithm(OnPolicyAlgorithm):
             "Raise `sequence_length` (and PPO's `batch_size`), lower `n_steps`, narrow the last layer in `net_arch`",
         )
 
-    def _start_chains(self, seed: int | None) -> None:
-        self._chain = TrainingChain(self.device, seed)
-        self._message: Message | None = None
-
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
-        if seed is not None:
-            self._start_chains(seed)
+        if seed is not None and hasattr(self, "_chain"):
+            self._chain.seed(seed)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """Set the environment, as in SB3. The number of environments may change, which forces a reset."""
@@ -154,6 +167,7 @@ class CoherentOnPolicyAlgorithm(OnPolicyAlgorithm):
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
         assert isinstance(rollout_buffer, CoherentRolloutBuffer)
+        self._update_policy_settings()
         # A rollout that stops early moves the chains on but not the message, so the next one has to start afresh.
         message, self._message = self._message, None
         collector = RolloutCollector(
@@ -179,11 +193,13 @@ class CoherentOnPolicyAlgorithm(OnPolicyAlgorithm):
 
     def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
         super()._update_learning_rate(optimizers)
-        for group in self.policy.optimizer.param_groups:
-            if all(
-                parameter is self.policy.log_std or parameter is self.policy.weight_log_std for parameter in group["params"]
-            ):
-                group["lr"] *= self.noise_lr_scale
+        if self.noise_lr_scale != 1:
+            noise = self.policy.optimizer.param_groups[-1]
+            if not {*noise["params"]} <= {self.policy.log_std, self.policy.weight_log_std}:
+                raise ValueError(
+                    "`noise_lr_scale` needs the standard deviations alone in the optimizer's last parameter group."
+                )
+            noise["lr"] *= self.noise_lr_scale
 
     def dump_logs(self, iteration: int = 0) -> None:
         super().dump_logs(iteration)
@@ -198,7 +214,10 @@ class CoherentOnPolicyAlgorithm(OnPolicyAlgorithm):
     @classmethod
     def load(cls: type[SelfCoherent], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfCoherent:
         """Load a model, with the arguments of SB3's ``load``. New chains start with the next rollout."""
-        saving.check_format(path)
+        saved = saving.read_header(path)
+        for name in _STARTING_NOISE:
+            if checks.optional(checks.positive)(name, kwargs.get(name)) not in (None, saved.get(name)):
+                warnings.warn(f"`{name}` has no effect on a loaded model, which keeps the noise that it has.", stacklevel=2)
         return super().load(path, *args, **kwargs)
 
     @classmethod

@@ -3,8 +3,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,7 +17,7 @@ from torch import nn
 
 from sb3_coherent_lktd.coherent.actions import gaussian_size, to_env_action
 from sb3_coherent_lktd.coherent.buffers import Blocks
-from sb3_coherent_lktd.coherent.chains import PredictionChain
+from sb3_coherent_lktd.coherent.chains import advance_state
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.core import chain
 from sb3_coherent_lktd.core.filter import filter_sequences
@@ -35,9 +34,6 @@ POLICY_ARGUMENTS: dict[str, checks.Reader[Any]] = {
 #: gSDE's policy arguments, and the values that leave it off.
 SDE_DEFAULTS = {"use_sde": False, "squash_output": False, "use_expln": False, "full_std": True}
 
-#: Maps the features and the mean action to the Gaussian action that is taken.
-Explore = Callable[[th.Tensor, th.Tensor], th.Tensor]
-
 DEFAULT_BETA = 0.01
 DEFAULT_ACTION_STD = 0.8
 # The default weight noise, in units of the action noise. The size of the features varies with the task, the network
@@ -51,7 +47,8 @@ def _read(name: str, value: Any, default: Any = None) -> Any:
     return default if value is None else value
 
 
-def _log_std_init(action_std_init: float | None, log_std_init: Any) -> float:
+def resolve_log_std_init(action_std_init: float | None, log_std_init: Any) -> float:
+    """Return the starting ``log_std`` from the two arguments that can set it."""
     log_std = checks.optional(checks.finite)("log_std_init", log_std_init)
     if log_std is None:
         return math.log(DEFAULT_ACTION_STD if action_std_init is None else action_std_init)
@@ -97,16 +94,25 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
                 checks.refuse(name, kwargs[name], f"{off}, because coherent exploration takes the place of gSDE")
         self.beta: float = _read("beta", beta, DEFAULT_BETA)
         self.weight_std_init: float | None = _read("weight_std_init", weight_std_init)
-        self.learn_action_std: bool = _read("learn_action_std", learn_action_std, True)
         self.learn_noise_features: bool = _read("learn_noise_features", learn_noise_features, False)
-        kwargs["log_std_init"] = _log_std_init(_read("action_std_init", action_std_init), kwargs.get("log_std_init"))
-        self._explore: Explore | None = None
+        kwargs["log_std_init"] = resolve_log_std_init(_read("action_std_init", action_std_init), kwargs.get("log_std_init"))
+        #: Maps the features and the mean action to the Gaussian action of the next ``forward``, and of that one only.
+        #: This is how the training chain reaches the call that SB3's collection loop makes.
+        self.next_action: Callable[[th.Tensor, th.Tensor], th.Tensor] | None = None
         super().__init__(**kwargs)
+        self.learn_action_std = _read("learn_action_std", learn_action_std, True)
+
+    @property
+    def learn_action_std(self) -> bool:
+        return self.log_std.requires_grad
+
+    @learn_action_std.setter
+    def learn_action_std(self, learn: bool) -> None:
+        self.log_std.requires_grad_(learn)
 
     def _build(self, lr_schedule: Schedule) -> None:
         self.action_dist = DiagGaussianDistribution(gaussian_size(self.action_space))
         super()._build(lr_schedule)
-        self.log_std.requires_grad_(self.learn_action_std)
         self.weight_log_std = nn.Parameter(self.initial_weight_log_std())
 
         # The standard deviations are the last group, which the algorithms give its own learning rate.
@@ -131,16 +137,6 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
             "learn_action_std": self.learn_action_std,
             "learn_noise_features": self.learn_noise_features,
         }
-
-    @contextmanager
-    def exploring(self, explore: Explore | None) -> Iterator[None]:
-        """Take actions from ``explore`` for a while. This is how a chain reaches calls that SB3 makes."""
-        # Straight into the dict: this runs at every step, and ``nn.Module.__setattr__`` is slow.
-        before, self.__dict__["_explore"] = self._explore, explore
-        try:
-            yield
-        finally:
-            self.__dict__["_explore"] = before
 
     def _actor_features(self, obs: PyTorchObs) -> th.Tensor:
         features = super(ActorCriticPolicy, self).extract_features(obs, self.pi_features_extractor)
@@ -172,8 +168,9 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
         are computed when the rollout ends. Any other caller gets the distribution with no history.
         """
         features, values = self._features_and_values(obs)
-        if self._explore is not None:
-            gaussian = self._explore(features, self.action_net(features))
+        if self.next_action is not None:
+            act, self.next_action = self.next_action, None
+            gaussian = act(features, self.action_net(features))
             log_prob = values.new_full((len(values),), math.nan)
         else:
             distribution = self._get_action_dist_from_latent(features)
@@ -222,12 +219,7 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         features = self._actor_features(observation)
-        if deterministic:
-            gaussian = self.action_net(features)
-        elif self._explore is not None:
-            gaussian = self._explore(features, self.action_net(features))
-        else:
-            gaussian = self._get_action_dist_from_latent(features).sample()
+        gaussian = self.action_net(features) if deterministic else self._get_action_dist_from_latent(features).sample()
         return to_env_action(gaussian, self.action_space)
 
     def predict(
@@ -243,12 +235,19 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
         :param episode_start: (envs,), true where an episode starts, and with it a new chain.
         :param deterministic: Whether to act with no noise. ``state`` then comes back unchanged.
         """
-        if deterministic:
+        # SB3 also explains the mistake of passing the (observation, info) pair that `reset` returns.
+        if deterministic or (isinstance(observation, tuple) and isinstance(observation[-1], dict)):
             return super().predict(observation, state, episode_start, deterministic)
-        noise = PredictionChain(self.weight_log_std, self.log_std, self.beta, state, episode_start)
-        with self.exploring(noise.act):
-            actions, _ = super().predict(observation, state, episode_start, deterministic)
-        return actions, noise.state
+        self.set_training_mode(False)
+        obs, vectorized = self.obs_to_tensor(observation)
+        with th.no_grad():
+            features, weight_std = self._actor_features(obs), self.weight_log_std.exp()
+            noise = advance_state(state, episode_start, self.beta, len(features), weight_std)
+            gaussian = self.action_net(features) + chain.action_noise(features, noise, weight_std, self.log_std.exp())
+        actions = to_env_action(gaussian, self.action_space).cpu().numpy()
+        if isinstance(self.action_space, spaces.Box):
+            actions = np.clip(actions, self.action_space.low, self.action_space.high)
+        return actions if vectorized else actions.squeeze(axis=0), (noise.cpu().numpy(),)
 
 
 class CoherentActorCriticCnnPolicy(CoherentActorCriticPolicy):

@@ -28,6 +28,8 @@ def test_blocks_cover_the_rollout_within_their_limits(n_steps, sequence_length, 
         (1, 3, 2, 32, [2, 1]),
         (70, 3, 64, None, [70, 70, 70]),
         (20, 3, 50, None, [40, 20]),
+        (500, 1, 500, 32, [500]),
+        (150, 1, 120, 30, [90, 60]),
         (37, 3, 20, 10, None),
     ],
 )
@@ -47,7 +49,7 @@ def test_an_epoch_uses_every_step_once_with_its_stored_log_prob(n_steps, n_envs,
         assert len(entropy) == len(batch.returns)
         th.testing.assert_close(log_prob, batch.old_log_prob, atol=1e-4, rtol=0)
         th.testing.assert_close(values.flatten(), batch.old_values)
-        assert batch.old_values.tolist() == buffer.values.T.flatten()[batch.returns].tolist()
+        assert batch.old_values.tolist() == buffer.values.T.flatten()[batch.returns.numpy()].tolist()
         for block in batch.advantages[batch.observations.rows]:
             assert len((block // n_steps).unique()) == 1
             assert (block.unique_consecutive().diff() == 1).all()

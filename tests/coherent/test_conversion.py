@@ -7,8 +7,10 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_coherent_lktd import CoherentActorCriticPolicy, CoherentPPO
+from sb3_coherent_lktd import CoherentA2C, CoherentActorCriticPolicy, CoherentPPO
+from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer
 from tests.helpers import Call, ToyEnv, make, saved, toy_envs, weights
 
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
@@ -72,6 +74,39 @@ def test_the_coherent_noise_follows_the_trained_action_noise(algo):
     th.testing.assert_close(policy.weight_log_std[0] + 2, policy.weight_log_std[1])
     policy = algo.from_plain(plain, action_std_init=0.5, weight_std_init=0.1).policy
     assert (policy.log_std.exp().mean().item(), policy.weight_log_std.exp().mean().item()) == pytest.approx((0.5, 0.1))
+
+
+@pytest.mark.parametrize("noise", [{"action_std_init": np.exp(-2)}, {"log_std_init": -2}])
+def test_changes_are_merged_with_the_models_own_settings(algo, noise):
+    plain = make(algo.plain_class, stats_window_size=7, policy_kwargs={"activation_fn": th.nn.ReLU, "log_std_init": 1})
+    model = algo.from_plain(plain, policy_kwargs={"beta": 0.1, **noise})
+    assert (model.beta, model._stats_window_size, model.policy.log_std.tolist()) == (0.1, 7, [-2, -2])
+    assert_same_actions_and_values(plain, model)
+    assert model.to_plain(policy_kwargs={"log_std_init": -1}).policy.log_std.tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize(
+    ("before", "changes", "optimizer", "eps"),
+    [
+        ({"use_rms_prop": False}, {}, th.optim.Adam, 1e-5),
+        ({"rms_prop_eps": 0.2}, {}, th.optim.RMSprop, 0.2),
+        ({}, {"use_rms_prop": False}, th.optim.Adam, 1e-5),
+        ({}, {"rms_prop_eps": 0.1}, th.optim.RMSprop, 0.1),
+    ],
+)
+def test_a2c_keeps_its_optimizer_unless_told_otherwise(before, changes, optimizer, eps):
+    result = CoherentA2C.from_plain(make(A2C, **before), **changes).policy.optimizer
+    assert (type(result), result.defaults["eps"]) == (optimizer, eps)
+
+
+def test_losing_the_normalization_gets_a_warning(algo):
+    with pytest.warns(UserWarning, match="VecNormalize"):
+        algo.from_plain(make(algo.plain_class, VecNormalize(toy_envs(5))), ToyEnv())
+
+
+def test_a_custom_coherent_buffer_stays_behind(algo):
+    custom = type("Custom", (CoherentRolloutBuffer,), {})
+    assert not isinstance(make(algo, rollout_buffer_class=custom).to_plain().learn(16).rollout_buffer, CoherentRolloutBuffer)
 
 
 def test_a_gsde_model_converts(algo):

@@ -62,6 +62,11 @@ def test_a_state_for_other_environments_is_refused(model):
         model.predict(OBS[:2], state, np.ones(3))
 
 
+def test_the_pair_that_reset_returns_gets_sb3s_explanation(model):
+    with pytest.raises(ValueError, match="mixing Gym API"):
+        model.predict(ToyEnv().reset())
+
+
 def test_a_direct_call_gets_the_distribution_with_no_history(model):
     obs = th.as_tensor(OBS)
     model.policy.set_training_mode(False)

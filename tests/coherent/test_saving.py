@@ -104,3 +104,16 @@ def test_loading_a_stock_model_points_to_from_plain(algo):
 def test_a_file_that_is_no_model_gets_sb3s_error(algo):
     with pytest.raises(ValueError, match="wasn't a zip-file"):
         algo.load(io.BytesIO(b"text"))
+
+
+def test_starting_noise_given_to_load_is_not_silently_ignored(algo):
+    file = saved(make(algo, weight_std_init=0.1, policy_kwargs={"log_std_init": -2}))
+    with pytest.warns(UserWarning) as caught:
+        model = algo.load(file, device="cpu", action_std_init=0.3, weight_std_init="1e-1")
+    assert [str(warning.message).split()[0] for warning in caught] == ["`action_std_init`"]
+    assert model.policy.log_std.tolist() == [-2, -2]
+
+
+def test_the_stock_class_says_that_it_cannot_train_a_coherent_model(algo):
+    with pytest.raises(ValueError, match="trained by its own class"):
+        algo.plain_class.load(saved(make(algo)), ToyEnv()).learn(16)

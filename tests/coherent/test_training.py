@@ -1,6 +1,9 @@
+import gc
 import inspect
 import math
+import weakref
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -9,8 +12,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sb3_coherent_lktd import CoherentPPO
-from tests.helpers import Call, Rollouts, ToyEnv, make, toy_envs, weights
+from sb3_coherent_lktd import CoherentActorCriticPolicy, CoherentPPO
+from tests.helpers import Call, Rollouts, ToyEnv, make, saved, toy_envs, weights
 
 
 def test_the_signature_extends_the_parents(algo):
@@ -62,6 +65,56 @@ def test_callbacks_that_use_the_policy_leave_the_run_unchanged(algo, determinist
         assert callback.model.policy(th.zeros(1, 3), deterministic=deterministic)[2].isfinite().all()
 
     assert th.equal(weights(make(algo).learn(48)), weights(make(algo).learn(48, callback=Call(use, use, use))))
+
+
+def test_an_environment_that_uses_the_policy_leaves_the_run_unchanged(algo):
+    def reward(value):
+        model.policy(th.zeros(1, 3))
+        return value
+
+    expected = weights(make(algo).learn(32))
+    model = make(algo, gym.wrappers.TransformReward(ToyEnv(), reward))
+    assert th.equal(weights(model.learn(32)), expected)
+
+
+def test_old_messages_are_freed_at_once(algo):
+    model, messages = make(algo), []
+    gc.disable()
+    try:
+        for _ in range(3):
+            messages.append(weakref.ref(model.learn(16)._message.excess))
+        assert [message() is None for message in messages] == [True, True, False]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_policy_trains(algo):
+    expected, model = weights(make(algo).learn(32)), make(algo)
+    model.policy = th.compile(model.policy, backend="eager")
+    th.testing.assert_close(weights(model.learn(32)), expected)
+
+
+def test_a_policy_class_can_fix_its_own_settings(algo):
+    class Custom(CoherentActorCriticPolicy):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs, beta=0.2, action_std_init=1)
+
+    model = algo.load(saved(make(algo, policy=Custom)))
+    assert (model.beta, model.policy.beta, model.policy.log_std.tolist()) == (0.2, 0.2, [0, 0])
+
+
+def test_beta_can_change_between_rollouts(algo):
+    model = make(algo)
+    model.beta = 0.5
+    assert th.equal(weights(model.learn(32)), weights(make(algo, beta=0.5).learn(32)))
+
+
+def test_noise_lr_scale_needs_its_parameter_group(algo):
+    model = make(algo, noise_lr_scale=2)
+    model.policy.optimizer = th.optim.Adam(model.policy.parameters())
+    with pytest.raises(ValueError, match="`noise_lr_scale` needs"):
+        model.learn(16)
 
 
 def test_callbacks_see_the_loops_locals_and_can_stop_it(algo):
