@@ -25,9 +25,10 @@ atari:
 CartPole-v1:
   policy: MlpPolicy
   n_timesteps: !!float 1.5e5
+  normalize: true
   n_envs: 8
-  n_steps: 16
-  learning_rate: lin_1e-3
+  n_steps: 32
+  learning_rate: lin_2e-3
 
 # not tuned
 Acrobot-v1: &acrobot

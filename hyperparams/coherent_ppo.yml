@@ -40,7 +40,7 @@ CartPole-v1:
 # tuned
 Acrobot-v1:
   policy: MlpPolicy
-  n_timesteps: !!float 2e5
+  n_timesteps: !!float 1.2e5
   normalize: true
   n_envs: 16
   n_steps: 256
@@ -75,12 +75,13 @@ MountainCarContinuous-v0:
 # tuned
 Pendulum-v1:
   policy: MlpPolicy
-  n_timesteps: !!float 1e5
+  n_timesteps: !!float 1.2e5
+  normalize: true
   n_envs: 8
   n_steps: 256
   batch_size: 256
   gamma: 0.9
-  learning_rate: !!float 2e-3
+  learning_rate: lin_2e-3
   beta: 0.1
 
 # === Box2D ===

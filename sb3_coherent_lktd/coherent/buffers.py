@@ -52,6 +52,8 @@ class CoherentRolloutBuffer(RolloutBuffer):
     #: Whether a minibatch's ``returns`` and ``old_values`` are those of single steps, shuffled as in SB3.
     #: Only the actor needs blocks, and a critic learns much more slowly from so few distinct stretches of time.
     shuffle_critic_steps: bool = False
+    #: Whether a minibatch's ``advantages`` are standardised by the mean and the spread of the whole rollout.
+    normalize_advantage: bool = False
 
     edges: np.ndarray  # see :func:`block_edges`
     gaussian_actions: th.Tensor  # (n_steps, n_envs, actions)
@@ -113,9 +115,13 @@ class CoherentRolloutBuffer(RolloutBuffer):
         if batch_size is not None and batch_size < n_steps:
             n_batches = math.ceil(len(order) / max(batch_size // np.diff(self.edges).max(), 1))
         unused = np.random.permutation(n_steps) if self.shuffle_critic_steps and n_batches > 1 else None
+        normalize = self.normalize_advantage and n_steps > 1
+        mean, std = (float(self.advantages.mean()), float(self.advantages.std(ddof=1))) if normalize else (0, 1)
         # Evenly, so that no gradient step rests on a few blocks that were left over.
         for chosen in np.array_split(order, n_batches):
             samples = self._get_blocks(chosen)
+            if normalize:
+                samples = samples._replace(advantages=(samples.advantages - mean) / (std + 1e-8))
             if unused is not None:
                 steps, unused = unused[: len(samples.returns)], unused[len(samples.returns) :]
                 critic = self._get_steps(*np.divmod(steps, self.n_envs))

@@ -35,11 +35,11 @@ POLICY_ARGUMENTS: dict[str, checks.Reader[Any]] = {
 SDE_DEFAULTS = {"use_sde": False, "squash_output": False, "use_expln": False, "full_std": True}
 
 DEFAULT_BETA = 0.01
-DEFAULT_ACTION_STD = 0.8
+DEFAULT_ACTION_STD = 0.6
 # The default weight noise, in units of the action noise. The size of the features varies with the task, the network
 # and the stage of training, so a floor under the coherent share has to come from the bias, whose feature is always 1.
-DEFAULT_BIAS_STD = 0.55
-DEFAULT_WEIGHT_STD = 0.5  # over the square root of the number of features
+DEFAULT_BIAS_STD = 0.65
+DEFAULT_WEIGHT_STD = 0.6  # over the square root of the number of features
 
 
 def _read(name: str, value: Any, default: Any = None) -> Any:

@@ -23,7 +23,7 @@ class CoherentPPO(CoherentOnPolicyAlgorithm, PPO):
         0 holds them for a whole episode, and 1 draws them afresh at each step.
     :param weight_std_init: Starting standard deviation of every weight in the last layer, and of its bias.
         By default it follows the action noise and the layer's width.
-    :param action_std_init: Starting standard deviation of the independent action noise (default 0.8).
+    :param action_std_init: Starting standard deviation of the independent action noise (default 0.6).
         ``log_std_init`` in ``policy_kwargs`` sets the same thing.
     :param learn_action_std: Whether the independent noise is trained (default ``True``).
     :param learn_noise_features: Whether gradients reach the features through the noise's covariance
@@ -116,6 +116,16 @@ class CoherentPPO(CoherentOnPolicyAlgorithm, PPO):
             sequence_length=sequence_length,
             max_storage_mb=max_storage_mb,
         )
+
+    def train(self) -> None:
+        # SB3 normalizes each minibatch. Centring a few blocks on their own mean would take away the credit for
+        # a whole stretch of good actions, which is what coherent noise produces, so the buffer uses the rollout's.
+        normalize = self.rollout_buffer.normalize_advantage = self.normalize_advantage
+        self.normalize_advantage = False
+        try:
+            super().train()
+        finally:
+            self.normalize_advantage = normalize
 
     def learn(
         self: SelfCoherentPPO,

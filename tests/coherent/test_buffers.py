@@ -34,7 +34,7 @@ def test_blocks_cover_the_rollout_within_their_limits(n_steps, sequence_length, 
     ],
 )
 def test_an_epoch_uses_every_step_once_with_its_stored_log_prob(n_steps, n_envs, batch_size, sequence_length, sizes):
-    settings = {"n_steps": n_steps, "batch_size": batch_size, "sequence_length": sequence_length}
+    settings = {"n_steps": n_steps, "batch_size": batch_size, "sequence_length": sequence_length, "normalize_advantage": False}
     model = make(CoherentPPO, toy_envs(*[9, 14, 100][:n_envs]), **settings, weight_std_init=0.5, learning_rate=0.0)
     buffer = model.learn(2 * n_steps * n_envs).rollout_buffer
     assert buffer.log_probs.shape == (n_steps, n_envs)
@@ -67,6 +67,32 @@ def test_the_critic_gets_single_steps_unless_it_shares_a_network(policy_kwargs, 
     buffer = make(CoherentPPO, n_steps=64, policy_kwargs=policy_kwargs).learn(64).rollout_buffer
     buffer.returns = np.arange(64)[:, None]
     assert all((batch.returns.diff() != 1).any() == shuffled for batch in buffer.get(16))
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_ppo_normalizes_advantages_over_the_rollout(normalize):
+    """The gradient of one epoch, summed over its minibatches, is then that of the whole rollout."""
+
+    def step(batch_size, learning_rate):
+        settings = {
+            "n_steps": 64,
+            "n_epochs": 1,
+            "sequence_length": 16,
+            "max_grad_norm": 1e9,
+            "normalize_advantage": normalize,
+        }
+        model = make(
+            CoherentPPO,
+            **settings,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            policy_kwargs={"optimizer_class": th.optim.SGD},
+        )
+        assert model.learn(64).normalize_advantage == normalize
+        assert sum(batch.advantages.sum() for batch in model.rollout_buffer.get(16)).abs().lt(1e-4) == normalize
+        return model.policy.action_net.bias.detach() / 1e-6
+
+    th.testing.assert_close(step(16, 1e-6), step(64, 4e-6), atol=0, rtol=1e-3)
 
 
 def test_message_memory_grows_with_the_blocks_and_not_with_their_length(algo):
