@@ -7,10 +7,10 @@ python scripts/compare_defaults.py      # only print the table
 import argparse
 import itertools
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 from result_files import append, grouped, print_table
@@ -45,12 +45,13 @@ class ShareRecorder(BaseCallback):
 
 def run(algo: str, env_id: str, network: str, seed: int, steps: int, **arguments: Any) -> dict[str, Any]:
     """Train once, and return the evaluation curve and the mean coherent share."""
-    model = CLASSES[algo]("MlpPolicy", env_id, seed=seed, device="cpu", policy_kwargs=dict(NETWORKS[network]), **arguments)
+    model = CLASSES[algo](
+        "MlpPolicy", gym.make(env_id), seed=seed, device="cpu", policy_kwargs=dict(NETWORKS[network]), **arguments
+    )
     shares = ShareRecorder()
-    started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         evaluation = EvalCallback(
-            make_vec_env(env_id, n_envs=EPISODES, seed=10_000 + seed),
+            make_vec_env(env_id, n_envs=EPISODES, seed=10_000 + seed, env_kwargs={"render_mode": None}),
             n_eval_episodes=EPISODES,
             eval_freq=steps // EVALUATIONS,
             log_path=folder,
@@ -65,7 +66,6 @@ def run(algo: str, env_id: str, network: str, seed: int, steps: int, **arguments
         "steps": steps,
         "rewards": np.mean(evaluation.evaluations_results, axis=1).round(1).tolist(),
         "share": round(float(np.mean(shares.shares)), 3),
-        "seconds": round(time.perf_counter() - started),
     }
 
 

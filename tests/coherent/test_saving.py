@@ -1,12 +1,14 @@
 import copy
 import io
 import zipfile
+from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 
-from sb3_coherent_lktd import CoherentActorCriticPolicy
+from sb3_coherent_lktd import CoherentA2C, CoherentActorCriticPolicy, CoherentPPO
 from sb3_coherent_lktd.common.saving import FORMAT_VERSION
 from tests.helpers import Call, Rollouts, ToyEnv, make, saved, toy_envs, weights
 
@@ -86,6 +88,21 @@ def test_the_policy_saves_and_copies_alone(algo, tmp_path):
     for other in (CoherentActorCriticPolicy.load(tmp_path / "policy", "cpu"), copy.deepcopy(policy)):
         assert (other.beta, other.learn_noise_features, other.share_features_extractor) == (0.2, True, False)
         th.testing.assert_close(other.state_dict(), policy.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("cls", "env_id", "obs", "outputs"),
+    [
+        (CoherentPPO, "Pendulum-v1", [1.0, 0.0, 0.5], [0.000333583, 1.141435, -0.630687]),
+        (CoherentA2C, "CartPole-v1", [0.1, 0.0, 0.1, 0.0], [1, 0.0656368, -1.137294]),
+    ],
+)
+def test_models_saved_in_format_1_open_whole(cls, env_id, obs, outputs):
+    """``outputs`` are the action, value and log-probability that the model gave before it was saved."""
+    model = cls.load(Path(__file__).parents[1] / f"data/{cls.__name__}-format-1.zip", gym.make(env_id), device="cpu")
+    assert [x.item() for x in model.policy(th.tensor([obs]), deterministic=True)] == pytest.approx(outputs, abs=1e-6)
+    assert (model.beta, model.noise_lr_scale, len(model.policy.optimizer.state)) == (0.2, 2, 10)
+    assert model.learn(64, reset_num_timesteps=False).num_timesteps == 192
 
 
 def test_a_newer_format_is_refused(algo):

@@ -1,0 +1,24 @@
+import re
+from pathlib import Path
+
+import pytest
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/coherent.md"])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    def learn_briefly(self, total_timesteps, **kwargs):
+        self.n_steps = self.rollout_buffer.buffer_size = 64
+        return learn(self, 1, **kwargs)
+
+    learn = OnPolicyAlgorithm.learn
+    monkeypatch.setattr(OnPolicyAlgorithm, "learn", learn_briefly)
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    assert examples
+    for example in examples:
+        names = {}
+        exec(example, names)
+        assert names["model"].num_timesteps > 0
