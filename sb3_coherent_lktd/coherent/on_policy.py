@@ -189,7 +189,7 @@ class CoherentOnPolicyAlgorithm(OnPolicyAlgorithm):
 
     def _check_gradients(self, *_: Any) -> None:
         gradients = [parameter.grad for parameter in self.policy.parameters() if parameter.grad is not None]
-        checks.check_finite("loss or gradient", th.nn.utils.get_total_norm(gradients, foreach=None).item())
+        checks.check_finite("loss or gradient", th.nn.utils.get_total_norm(gradients).item())
 
     def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
         super()._update_learning_rate(optimizers)
