@@ -37,6 +37,7 @@ def test_record_video(installed, name):
 
 
 def test_plots(installed, name):
+    installed.zoo(f"train --algo {name} {SHORT} --seed 2")  # plot_from_file needs two runs
     installed.zoo(f"cli plot_train -a {name} -e CartPole-v1 -f logs -w 2")
     table = installed.zoo(f"cli all_plots -a {name} -e CartPole-v1 -f logs -o {name} --no-display")
     assert re.search(r"CartPole-v1\s*\|\d+ \+/-", table)
