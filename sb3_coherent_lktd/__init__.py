@@ -1,4 +1,4 @@
-"""Coherent exploration for Stable-Baselines3 and RL Zoo."""
+"""Coherent exploration and LKTD for Stable-Baselines3 and RL Zoo."""
 
 from sb3_coherent_lktd.coherent.a2c import CoherentA2C
 from sb3_coherent_lktd.coherent.policies import (
@@ -7,15 +7,31 @@ from sb3_coherent_lktd.coherent.policies import (
     CoherentMultiInputActorCriticPolicy,
 )
 from sb3_coherent_lktd.coherent.ppo import CoherentPPO
+from sb3_coherent_lktd.lktd.callbacks import LKTDLogCallback
+from sb3_coherent_lktd.lktd.dqn import LKTDDQN
+from sb3_coherent_lktd.lktd.linear import GaussianKernelExtractor, PolynomialExtractor, convergent_step_size
+from sb3_coherent_lktd.lktd.optimizer import LKTD
+from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
+from sb3_coherent_lktd.lktd.sarsa import LKTDSARSA
 from sb3_coherent_lktd.zoo.registration import register
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "LKTD",
+    "LKTDDQN",
+    "LKTDSARSA",
     "CoherentA2C",
     "CoherentActorCriticCnnPolicy",
     "CoherentActorCriticPolicy",
     "CoherentMultiInputActorCriticPolicy",
     "CoherentPPO",
+    "GaussianKernelExtractor",
+    "LKTDCnnPolicy",
+    "LKTDLogCallback",
+    "LKTDMultiInputPolicy",
+    "LKTDPolicy",
+    "PolynomialExtractor",
+    "convergent_step_size",
     "register",
 ]

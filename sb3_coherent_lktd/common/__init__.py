@@ -1,1 +1,1 @@
-"""Argument checks and the file format, shared by all algorithms."""
+"""Argument checks, the file format and the handling of replay buffers, shared by all algorithms."""

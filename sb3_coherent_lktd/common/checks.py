@@ -5,7 +5,7 @@ Every reader returns a plain Python object, which keeps NumPy scalars out of sav
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -22,6 +22,10 @@ class StorageLimitError(ValueError):
 
 def refuse(name: str, value: Any, allowed: str) -> NoReturn:
     raise ValueError(f"`{name}` must be {allowed}, but got {value!r}.")
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def _number(name: str, value: Any, allowed: str, accepts: Callable[[float], bool]) -> float:
@@ -50,6 +54,11 @@ def non_negative(name: str, value: Any) -> float:
     return _number(name, value, "a finite number, 0 or more", lambda number: number >= 0)
 
 
+def between(low: float, high: float) -> Reader[float]:
+    allowed = f"a number strictly between {low:g} and {high:g}"
+    return lambda name, value: _number(name, value, allowed, lambda number: low < number < high)
+
+
 def count(name: str, value: Any) -> int:
     return int(_number(name, value, "a whole number, 1 or more", lambda number: number >= 1 and number.is_integer()))
 
@@ -59,6 +68,16 @@ def flag(name: str, value: Any) -> bool:
     if spelled not in ("true", "false", "1", "0"):
         refuse(name, value, "True or False")
     return spelled in ("true", "1")
+
+
+def choice(*options: str) -> Reader[str]:
+    def read(name: str, value: Any) -> str:
+        spelled = str(value).strip().lower()
+        if spelled not in options:
+            refuse(name, value, " or ".join(map(repr, options)))
+        return spelled
+
+    return read
 
 
 def optional(reader: Reader[T]) -> Reader[T | None]:

@@ -1,0 +1,144 @@
+"""What every off-policy class here adds to its parent, whatever it learns with."""
+
+import copy
+import functools
+from typing import Any, TypeVar
+
+import numpy as np
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import check_for_correct_spaces
+
+from sb3_coherent_lktd.common import checks, saving
+
+SelfOffPolicy = TypeVar("SelfOffPolicy", bound="CheckedOffPolicyAlgorithm")
+
+
+class CheckedOffPolicyAlgorithm(OffPolicyAlgorithm):
+    """Versioned files, finite transitions, and a replay buffer that is made when needed and fits any number of environments.
+
+    It comes before the SB3 algorithm in a class's bases.
+    """
+
+    def _setup_model(self) -> None:
+        self.format_version = saving.FORMAT_VERSION
+        if self.replay_buffer_class is getattr(self, "_chosen_buffer_class", None):
+            # SB3 saves its own choice as if it were the user's, and then ignores `n_steps` and `gamma` on loading.
+            self.replay_buffer_class = None
+            self.replay_buffer_kwargs = {
+                name: value for name, value in self.replay_buffer_kwargs.items() if name not in ("n_steps", "gamma")
+            }
+        chooses, size, had_buffer = self.replay_buffer_class is None, self.buffer_size, vars(self).get("replay_buffer")
+        # The Zoo shrinks the buffer of a model that it only plays, but not under our names.
+        self.buffer_size, self.replay_buffer = 1, had_buffer
+        try:
+            super()._setup_model()
+        finally:
+            self.buffer_size = size
+        self._chosen_buffer_class = self.replay_buffer_class if chooses else None
+        if had_buffer is None:
+            del self.replay_buffer
+
+    @functools.cached_property
+    def replay_buffer(self) -> ReplayBuffer | None:  # type: ignore[override]
+        assert self.replay_buffer_class is not None
+        needs_env: dict[str, Any] = {"env": self.env} if issubclass(self.replay_buffer_class, HerReplayBuffer) else {}
+        return self.replay_buffer_class(
+            self.buffer_size,
+            self.observation_space,
+            self.action_space,
+            device=self.device,
+            n_envs=self.n_envs,
+            optimize_memory_usage=self.optimize_memory_usage,
+            **self.replay_buffer_kwargs | needs_env,
+        )
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """Set the environment, as in SB3. The number of environments may change, which forces a reset."""
+        env = self._wrap_env(env, self.verbose)
+        if env.num_envs != self.n_envs:
+            check_for_correct_spaces(env, self.observation_space, self.action_space)
+            buffer = vars(self).get("replay_buffer")
+            if buffer is not None and buffer.size():
+                self.replay_buffer = deal_out(buffer, env.num_envs)
+            else:
+                vars(self).pop("replay_buffer", None)
+            self.n_envs, force_reset = env.num_envs, True
+        super().set_env(env, force_reset)
+
+    def load_replay_buffer(self, path: saving.ModelPath, truncate_last_traj: bool = True) -> None:
+        """Load a replay buffer, as in SB3. It may come from another number of environments."""
+        previous = vars(self).get("replay_buffer")
+        try:
+            super().load_replay_buffer(path, truncate_last_traj)
+            assert self.replay_buffer is not None
+            self._check_replay_buffer(self.replay_buffer)
+            if self.replay_buffer.n_envs != self.n_envs:
+                self.replay_buffer = deal_out(self.replay_buffer, self.n_envs)
+        except BaseException:
+            self.replay_buffer = previous
+            if previous is None:
+                del self.replay_buffer
+            raise
+
+    def _check_replay_buffer(self, buffer: ReplayBuffer) -> None:
+        """Raise if this algorithm cannot learn from the buffer."""
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: np.ndarray | dict[str, np.ndarray],
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        endings = [info["terminal_observation"] for info in infos if info.get("terminal_observation") is not None]
+        for observation in (self._last_obs, new_obs, *endings):
+            checks.check_finite("observation", observation)
+        checks.check_finite("reward", reward)
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+
+    @classmethod
+    def load(cls: type[SelfOffPolicy], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfOffPolicy:
+        """Load a model, with the arguments of SB3's ``load``."""
+        saving.read_header(path)
+        return super().load(path, *args, **kwargs)
+
+
+def deal_out(buffer: ReplayBuffer, n_envs: int) -> ReplayBuffer:
+    """Return a buffer for another number of environments, with all but fewer than ``n_envs`` of the transitions.
+
+    The old environments' histories are laid end to end and cut into equal parts. Every seam becomes a truncation,
+    so that no n-step return crosses it.
+    """
+    if isinstance(buffer, HerReplayBuffer) or buffer.optimize_memory_usage:
+        raise ValueError(
+            f"A replay buffer with HER or `optimize_memory_usage` cannot go from {buffer.n_envs} environments to {n_envs}. "
+            "Keep their number, or `load` the model with the new environment and start with an empty buffer."
+        )
+    oldest_first = (np.arange(buffer.size()) + buffer.pos * buffer.full) % buffer.buffer_size
+    length = buffer.size() * buffer.n_envs // n_envs
+    # Where each new position, (length, n_envs), takes its transition from
+    envs, ages = np.divmod(np.arange(length * n_envs).reshape(n_envs, length).T, max(buffer.size(), 1))
+
+    dealt = copy.copy(buffer)
+    dealt.n_envs, dealt.buffer_size = n_envs, max(buffer.buffer_size * buffer.n_envs // n_envs, 1)
+    dealt.full, dealt.pos = length == dealt.buffer_size, length % dealt.buffer_size
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: moved(item) for key, item in value.items()}
+        if not (isinstance(value, np.ndarray) and value.shape[:2] == (buffer.buffer_size, buffer.n_envs)):
+            return value
+        array = np.zeros((dealt.buffer_size, n_envs, *value.shape[2:]), value.dtype)
+        array[:length] = value[oldest_first[ages], envs]
+        return array
+
+    vars(dealt).update(moved(vars(dealt)))
+    if buffer.handle_timeout_termination:
+        seams = ((ages == buffer.size() - 1) | (np.arange(length) == length - 1)[:, None]) & (dealt.dones[:length] == 0)
+        dealt.dones[:length][seams] = dealt.timeouts[:length][seams] = 1
+    return dealt

@@ -1,0 +1,1 @@
+"""LKTD: the optimizer, and the DQN and SARSA classes that use it."""

@@ -1,0 +1,272 @@
+"""Q-learning with LKTD."""
+
+import math
+import warnings
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
+from sb3_coherent_lktd.core import td
+from sb3_coherent_lktd.lktd import arguments, logs
+from sb3_coherent_lktd.lktd.optimizer import LKTD
+from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
+from sb3_coherent_lktd.lktd.td_batch import TDBatch
+
+SelfLKTDDQN = TypeVar("SelfLKTDDQN", bound="LKTDDQN")
+
+
+class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
+    """Q-learning on squared errors, with the sampler of *A Sampling Framework for Value-Based Reinforcement Learning*.
+
+    It takes every argument of SB3's ``DQN``, some with other defaults, and the keyword-only ones below.
+    Those from ``temperature`` to ``population`` are :class:`LKTD`'s, and ``None`` selects its default.
+
+    :param learning_rate: The step size ε, or a schedule of it.
+    :param max_grad_norm: Most norm of the mean squared error's gradient. By default there is no clipping.
+    :param temperature: 1/β. 1 samples the posterior itself, and 0 turns the noise off.
+    :param prior_std: σθ, the standard deviation of each parameter's Gaussian prior.
+    :param td_error_std: σ, the standard deviation of the TD errors. It has the unit of the rewards.
+    :param method: ``"kalman"`` is Algorithm 1, on the network's Jacobian. ``"augmented"`` is Algorithm 2.
+    :param alpha: Algorithm 2's α.
+    :param inner_steps: Algorithm 2's K.
+    :param inner_decay: Inner step k has size ε / k^``inner_decay``.
+    :param population: How many transitions one batch stands for. ``None`` is the batch itself,
+        and ``"replay"`` all that the buffer holds.
+    :param semi_gradient: Whether the target is a constant from the target network (eq. 23), or is differentiated too (eq. 6).
+    :param action_inverse_temperature: β_act of ε-Boltzmann exploration (eq. 40). ``None`` is ε-greedy.
+    :param init_from_prior: Whether the first weights are drawn from the prior, which suits linear models only.
+    :param optimizer_class: Another optimizer in place of LKTD, as a class or as its name in ``torch.optim``.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": LKTDPolicy,
+        "CnnPolicy": LKTDCnnPolicy,
+        "MultiInputPolicy": LKTDMultiInputPolicy,
+    }
+    action_space: spaces.Discrete
+
+    def __init__(
+        self,
+        policy: str | type[DQNPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 1e-3,
+        buffer_size: int = 100_000,
+        learning_starts: int = 100,
+        batch_size: int = 64,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        target_update_interval: int = 250,
+        exploration_fraction: float = 0.1,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.05,
+        max_grad_norm: float = math.inf,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        temperature: float | None = None,
+        prior_std: float | None = None,
+        td_error_std: float | None = None,
+        method: str | None = None,
+        alpha: float | None = None,
+        inner_steps: int | None = None,
+        inner_decay: float | None = None,
+        population: int | str | None = None,
+        semi_gradient: bool = True,
+        action_inverse_temperature: float | None = None,
+        init_from_prior: bool = False,
+        optimizer_class: type[th.optim.Optimizer] | str | None = None,
+    ) -> None:
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=n_steps,
+            target_update_interval=target_update_interval,
+            exploration_fraction=exploration_fraction,
+            exploration_initial_eps=exploration_initial_eps,
+            exploration_final_eps=exploration_final_eps,
+            max_grad_norm=max_grad_norm,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=False,
+        )
+        self.temperature = temperature
+        self.prior_std = prior_std
+        self.td_error_std = td_error_std
+        self.method = method
+        self.alpha = alpha
+        self.inner_steps = inner_steps
+        self.inner_decay = inner_decay
+        self.population = population
+        self.semi_gradient = semi_gradient
+        self.action_inverse_temperature = action_inverse_temperature
+        self.init_from_prior = init_from_prior
+        self.optimizer_class = optimizer_class
+        vars(self).update(arguments.merged(vars(self), self.policy_kwargs))
+        if _init_setup_model:
+            self._setup_model()
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        """Every environment passes through here, and before SB3's assertion about its action space."""
+        env = DQN._wrap_env(env, verbose, monitor_wrapper)
+        if not isinstance(env.action_space, spaces.Discrete) or env.action_space.start != 0:
+            checks.refuse("action_space", env.action_space, "Discrete and start at 0, because each action has its Q-value")
+        return env
+
+    def _setup_model(self) -> None:
+        self._check_arguments()
+        # ``load`` compares ``policy_kwargs`` with what its caller passes, so the saved ones must be the user's own.
+        given = self.policy_kwargs
+        self.policy_kwargs = arguments.policy_kwargs(vars(self), given)
+        try:
+            super()._setup_model()
+        finally:
+            self.policy_kwargs = given
+        self._errors = logs.RunningMeans(memory=500)
+        optimizer = self.policy.optimizer
+        if isinstance(optimizer, LKTD):
+            optimizer.follow(self.q_net)
+            # Saved with the model, so that a later change of a default does not change it.
+            vars(self).update({name: optimizer.defaults[name] for name in arguments.SAMPLER if getattr(self, name) is None})
+            if self.init_from_prior:
+                optimizer.draw_from_prior()
+                self.q_net_target.load_state_dict(self.q_net.state_dict())
+
+    def _check_arguments(self) -> None:
+        """Check here and not in the constructor, which ``load(**kwargs)`` bypasses."""
+        if not issubclass(self.policy_class, DQNPolicy):
+            checks.refuse("policy", self.policy_class, f"one of {list(self.policy_aliases)} or derive from DQNPolicy")
+        vars(self).update(arguments.cleaned(vars(self), self.policy_kwargs))
+        if not self.semi_gradient and (self.tau != 1 or self.target_update_interval not in (1, 250)):
+            warnings.warn(
+                "`tau`, `target_update_interval`: no effect, as the true gradient has no target network.", stacklevel=2
+            )
+
+    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
+        """Set the weights, as in SB3. The model's own LKTD arguments win over those in a saved optimizer."""
+        super().set_parameters(*args, **kwargs)
+        self._update_sampler()
+        optimizer = self.policy.optimizer
+        for group in optimizer.param_groups:
+            if "prior_std" in group and not isinstance(optimizer, LKTD):  # LKTD's groups, loaded into another optimizer
+                del group["prior_std"]
+                group.update(optimizer.defaults)
+
+    def _update_sampler(self) -> None:
+        if isinstance(self.policy.optimizer, LKTD):
+            settings = {name: read(name, getattr(self, name)) for name, read in arguments.SAMPLER.items()}
+            if settings["population"] == "replay":
+                buffer = vars(self).get("replay_buffer")
+                settings["population"] = (buffer and buffer.size() * buffer.n_envs) or None
+            for group in self.policy.optimizer.param_groups:
+                group.update(settings)
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        self.policy.set_training_mode(True)
+        optimizer = self.policy.optimizer
+        self._update_learning_rate(optimizer)
+        self._update_sampler()
+        target_network = self.q_net_target if self.semi_gradient else None
+        losses = []
+        for _ in range(gradient_steps):
+            batch = TDBatch(*self._sample_batch(batch_size), self.gamma, self.q_net, target_network)
+            self._update(batch)
+            self._n_updates += 1
+            losses.append(self._errors.add_errors(batch.history[0]))
+
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        self.logger.record("train/loss", np.mean(losses))
+        logs.record_errors(self.logger, self._errors)
+        if isinstance(optimizer, LKTD):
+            logs.record_steps(self.logger, optimizer.measurements)
+
+    def _sample_batch(self, batch_size: int) -> tuple[Any, th.Tensor | None]:
+        """Return a batch, and the next actions if the TD rule has any."""
+        assert self.replay_buffer is not None
+        return self.replay_buffer.sample(batch_size, env=self._vec_normalize_env), None
+
+    def _update(self, batch: TDBatch) -> None:
+        optimizer = self.policy.optimizer
+        if not isinstance(optimizer, LKTD):
+            loss = batch.errors().square().mean()  # eq. 43
+            optimizer.zero_grad()
+            loss.backward()
+            length = th.nn.utils.clip_grad_norm_(self.q_net.parameters(), self.max_grad_norm)
+            checks.check_finite("loss or gradient", (loss + length).item())
+            optimizer.step()
+        elif self.max_grad_norm < math.inf:
+            optimizer.step(residuals=lambda: batch.clipped_errors(self.max_grad_norm))
+        else:
+            optimizer.step(residuals=batch.errors)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Return the greedy actions, or draws from the behaviour policy, with one coin for each observation."""
+        if deterministic or self.action_inverse_temperature is None:
+            actions, state = self.policy.predict(observation, state, episode_start, deterministic)
+        else:
+            self.policy.set_training_mode(False)
+            tensor, batched = self.policy.obs_to_tensor(observation)
+            with th.no_grad():
+                actions = td.boltzmann_actions(self.q_net(tensor), self.action_inverse_temperature).cpu().numpy()
+            actions = actions if batched else actions.squeeze(0)
+        if not deterministic:
+            explores = np.random.random_sample(actions.shape) < self.exploration_rate
+            actions = np.where(explores, np.random.randint(self.action_space.n, size=actions.shape), actions)
+        return actions, state
+
+    def learn(
+        self: SelfLKTDDQN,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfLKTDDQN:
+        tb_log_name = tb_log_name or type(self).__name__
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_errors"]

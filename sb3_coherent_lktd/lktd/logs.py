@@ -1,0 +1,44 @@
+"""What the logs say of the TD errors and of the sampler's steps."""
+
+import math
+
+from stable_baselines3.common.logger import Logger
+from torch import Tensor
+
+
+class RunningMeans:
+    """Named means over the last ``memory`` or so values."""
+
+    def __init__(self, memory: int) -> None:
+        self.memory = memory
+        self.count = 0
+        self.means: dict[str, float] = {}
+
+    def add(self, **values: float) -> None:
+        self.count += 1
+        for name, value in values.items():
+            mean = self.means.get(name, value)
+            self.means[name] = mean + (value - mean) / min(self.count, self.memory)
+
+    def add_errors(self, errors: Tensor, **values: float) -> float:
+        """Add a batch of errors, and return its mean square."""
+        squared_error = errors.square().mean().item()
+        self.add(error=errors.abs().mean().item(), squared_error=squared_error, **values)
+        return squared_error
+
+
+def record_errors(logger: Logger, errors: RunningMeans) -> None:
+    """Record the mean absolute TD error, and the estimate of σ in section B.3."""
+    if errors.count:
+        logger.record("train/td_error", errors.means["error"])
+        logger.record("train/td_error_std", math.sqrt(errors.means["squared_error"]))
+
+
+def record_steps(logger: Logger, steps: RunningMeans) -> None:
+    """Record how far one step's drift and its noise move the batch's Q-values."""
+    if steps.count:
+        drift, noise = math.sqrt(steps.means["squared_drift"]), math.sqrt(steps.means["squared_noise"])
+        logger.record("train/drift", drift)
+        logger.record("train/noise", noise)
+        if noise > 0:
+            logger.record("train/drift_to_noise", drift / noise)
