@@ -121,5 +121,5 @@ def check_finite(what: str, values: Any) -> None:
     if isinstance(values, dict):
         for key, array in values.items():
             check_finite(f"{what} (key {key!r})", array)
-    elif not np.isfinite(values).all():
+    elif not (math.isfinite(values) if isinstance(values, float) else np.isfinite(values).all()):
         raise ValueError(f"Non-finite {what}: training stopped, and the weights are those of the last good step.")

@@ -23,11 +23,12 @@ class Term(NamedTuple):
         rows = self.left if self.right is None else self.left[:, :, None] * self.right[:, None, :]
         return rows if rows.dim() == 2 else rows.reshape(len(rows), -1)
 
-    def weighted_sum(self, weights: Tensor) -> Tensor:
-        """Return the sum of the rows with n weights, in the shape of the parameter."""
+    def add_weighted_sum(self, total: Tensor, weights: Tensor, scale: float) -> None:
+        """Add a multiple of the sum of the rows with n weights to a contiguous tensor in the shape of the parameter."""
         if self.right is not None:
-            return (self.left.T * weights) @ self.right
-        return weights @ self.left if self.left.dim() == 2 else th.tensordot(weights, self.left, 1)
+            total.addmm_(self.left.t() * weights, self.right, alpha=scale)
+        else:
+            (total if total.dim() == 1 else total.view(-1)).addmv_(self.rows().t(), weights, alpha=scale)
 
     def scaled(self, factors: Tensor) -> "Term":
         return Term(scale_rows(self.left, factors), self.right)
@@ -46,45 +47,51 @@ class Jacobian:
 
     def times(self, steps: dict[Tensor, Tensor]) -> Tensor:
         """Return J times a step in every parameter, (n,)."""
-        parts = [
-            term.rows() @ steps[parameter].flatten()
-            if term.right is None
-            else th.linalg.vecdot(term.right @ steps[parameter].T, term.left)
-            for parameter, terms in self.terms.items()
-            for term in terms
-        ]
-        return th.stack(parts).sum(0)
+        some = next(iter(self.terms.values()))[0].left
+        total = some.new_zeros(some.shape[0])
+        for parameter, terms in self.terms.items():
+            step = steps[parameter]
+            for term in terms:
+                if term.right is None:
+                    total.addmv_(term.rows(), step if step.dim() == 1 else step.flatten())
+                else:
+                    total.add_(th.linalg.vecdot(th.nn.functional.linear(term.right, step), term.left))
+        return total
+
+    def add_transposed_times(self, totals: dict[Tensor, Tensor], weights: Tensor, scales: dict[Tensor, float]) -> None:
+        """Add a multiple of :meth:`transposed_times` to each parameter's total, in place."""
+        for parameter, terms in self.terms.items():
+            for term in terms:
+                term.add_weighted_sum(totals[parameter], weights, scales[parameter])
 
     def transposed_times(self, weights: Tensor) -> dict[Tensor, Tensor]:
         """Return the sum of the rows with n weights, in the shape of each parameter."""
-        sums = {}
-        for parameter, terms in self.terms.items():
-            first, *others = (term.weighted_sum(weights) for term in terms)
-            sums[parameter] = sum(others, first)
-        return sums
+        totals = {parameter: weights.new_zeros(parameter.shape) for parameter in self.terms}
+        self.add_transposed_times(totals, weights, dict.fromkeys(totals, 1.0))
+        return totals
 
     def gram(self, scales: dict[Tensor, float]) -> Tensor:
         """Return J diag(scales) Jᵀ, (n, n), with one scale for each parameter."""
+        some = next(iter(self.terms.values()))[0].left
+        gram = some.new_zeros(some.shape[0], some.shape[0])
         products: dict[tuple[Tensor, Tensor], Tensor] = {}  # A weight and its bias have the same sensitivities.
 
         def product(first: Tensor, second: Tensor) -> Tensor:
-            if (pair := (first, second)) not in products:
-                products[pair] = first @ second.T
-            return products[pair]
+            if (found := products.get((first, second))) is None:
+                found = products[first, second] = th.nn.functional.linear(first, second)
+            return found
 
-        def block(first: Term, second: Term) -> Tensor:
+        def add_block(total: Tensor, first: Term, second: Term, scale: float) -> Tensor:
             if first.right is None or second.right is None:
-                return product(first.rows(), second.rows())
-            return product(first.left, second.left) * product(first.right, second.right)
+                return total.add_(product(first.rows(), second.rows()), alpha=scale)
+            return total.addcmul_(product(first.left, second.left), product(first.right, second.right), value=scale)
 
-        some = next(iter(self.terms.values()))[0].left
-        gram = some.new_zeros(len(some), len(some))
         for parameter, terms in self.terms.items():
             for index, term in enumerate(terms):
-                gram.add_(block(term, term), alpha=scales[parameter])
+                add_block(gram, term, term, scales[parameter])
                 for earlier in terms[:index]:
-                    cross = block(term, earlier)
-                    gram.add_(cross + cross.T, alpha=scales[parameter])
+                    cross = add_block(th.zeros_like(gram), term, earlier, scales[parameter])
+                    gram.add_(cross + cross.T)
         return gram
 
     def double(self) -> "Jacobian":

@@ -19,9 +19,14 @@ from sb3_coherent_lktd.core.jacobian import Jacobian
 FLOAT32_CONDITIONING = 1e5
 
 
-def forecast(weights: Tensor, step_size: float, prior_std: float, temperature: float, noise: Tensor) -> Tensor:
-    """Return the change δ of one Langevin step under the prior (eq. 13)."""
-    return (noise * math.sqrt(step_size * temperature)).add_(weights, alpha=-step_size / (2 * prior_std**2))
+def forecast(noise: Tensor, views: dict[Tensor, Tensor], step_size: float, prior_std: float, temperature: float) -> None:
+    """Turn the noise, in place, into the change δ = w - εθ / 2σθ² of one Langevin step under the prior (eq. 13).
+
+    :param views: Each parameter's part of ``noise``.
+    """
+    noise.mul_(math.sqrt(step_size * temperature))
+    for weights, change in views.items():
+        change.add_(weights, alpha=-step_size / (2 * prior_std**2))
 
 
 def analysis(
@@ -32,26 +37,25 @@ def analysis(
     variance: float,
     temperature: float,
     noise: Tensor,
-) -> dict[Tensor, Tensor]:
-    """Correct a forecast with the Kalman gain (eq. 14), and return δ + εJᵀ(εJJᵀ + R)⁻¹(e - Jδ - v), with R = 2σ².
+) -> None:
+    """Correct a forecast in place with the Kalman gain (eq. 14), to δ + εJᵀ(εJJᵀ + R)⁻¹(e - Jδ - v), with R = 2σ².
 
     :param changes: The forecast δ of each parameter.
     :param errors: (n,), at the weights before the forecast.
     :param noise: (n,)
     """
-    covariance = jacobian.gram(step_sizes)
-    if covariance.dtype != th.float64 and not covariance.trace() <= FLOAT32_CONDITIONING * 2 * variance:
+    covariance, steps = jacobian.gram(step_sizes), changes
+    if covariance.dtype != th.float64 and not covariance.trace().item() <= FLOAT32_CONDITIONING * 2 * variance:
         jacobian, errors, noise = jacobian.double(), errors.double(), noise.double()
-        changes = {parameter: change.double() for parameter, change in changes.items()}
-        covariance = jacobian.gram(step_sizes)
+        covariance, steps = jacobian.gram(step_sizes), {parameter: change.double() for parameter, change in changes.items()}
     covariance.diagonal().add_(2 * variance)
-    innovation = errors - jacobian.times(changes) - noise * math.sqrt(2 * variance * temperature)
+    innovation = (errors - jacobian.times(steps)).sub_(noise, alpha=math.sqrt(2 * variance * temperature))
     factor, failed = th.linalg.cholesky_ex(covariance)
-    weights = th.cholesky_solve(innovation[:, None], factor)[:, 0].masked_fill_(failed > 0, math.nan)
-    return {
-        parameter: th.add(changes[parameter], correction, alpha=step_sizes[parameter])
-        for parameter, correction in jacobian.transposed_times(weights).items()
-    }
+    weights = th.full_like(errors, math.nan) if failed else th.cholesky_solve(innovation.unsqueeze(1), factor).squeeze(1)
+    jacobian.add_transposed_times(steps, weights, step_sizes)
+    if steps is not changes:
+        for parameter, step in steps.items():
+            changes[parameter].copy_(step)
 
 
 def auxiliary_pull(offsets: Tensor, errors: Tensor, alpha: float, variance: float) -> Tensor:

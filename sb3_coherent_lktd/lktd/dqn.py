@@ -1,14 +1,16 @@
 """Q-learning with LKTD."""
 
 import math
+import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import DQN
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
@@ -19,10 +21,14 @@ from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
 from sb3_coherent_lktd.core import td
 from sb3_coherent_lktd.lktd import arguments, logs
 from sb3_coherent_lktd.lktd.optimizer import LKTD
+from sb3_coherent_lktd.lktd.plain_mlp import PlainMLP
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
-from sb3_coherent_lktd.lktd.td_batch import TDBatch
+from sb3_coherent_lktd.lktd.td_batch import TDBatch, Transitions
 
 SelfLKTDDQN = TypeVar("SelfLKTDDQN", bound="LKTDDQN")
+
+#: Most transitions, and most numbers in their observations, that are sampled at once for several batches.
+SAMPLE_ROWS, SAMPLE_NUMBERS = 512, 2**17
 
 
 class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
@@ -54,6 +60,7 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
         "MultiInputPolicy": LKTDMultiInputPolicy,
     }
     action_space: spaces.Discrete
+    _target_copied_at: int | None = None
 
     def __init__(
         self,
@@ -181,6 +188,7 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
     def set_parameters(self, *args: Any, **kwargs: Any) -> None:
         """Set the weights, as in SB3. The model's own LKTD arguments win over those in a saved optimizer."""
         super().set_parameters(*args, **kwargs)
+        self._target_copied_at = None
         self._update_sampler()
         optimizer = self.policy.optimizer
         for group in optimizer.param_groups:
@@ -197,31 +205,55 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
             for group in self.policy.optimizer.param_groups:
                 group.update(settings)
 
+    def _on_step(self) -> None:
+        """Skip a copy to the target network that would change nothing, as most do with ``target_update_interval=1``."""
+        interval = self.target_update_interval
+        if self.tau == 1 and self._target_copied_at == self._n_updates:
+            self.target_update_interval = sys.maxsize
+        try:
+            super()._on_step()
+        finally:
+            self.target_update_interval = interval
+        if self._n_calls % max(interval // self.n_envs, 1) == 0:
+            self._target_copied_at = self._n_updates
+
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self.policy.set_training_mode(True)
         optimizer = self.policy.optimizer
         self._update_learning_rate(optimizer)
         self._update_sampler()
-        target_network = self.q_net_target if self.semi_gradient else None
-        losses = []
-        for _ in range(gradient_steps):
-            batch = TDBatch(*self._sample_batch(batch_size), self.gamma, self.q_net, target_network)
-            self._update(batch)
+        mlp = PlainMLP.of(self.q_net) if self.max_grad_norm == math.inf else None
+        if mlp and not mlp.is_within([parameter for group in optimizer.param_groups for parameter in group["params"]]):
+            mlp = None
+        errors = []
+        for transitions in self._batches(gradient_steps, batch_size):
+            batch = TDBatch(self.q_net, transitions)
+            self._update(batch, mlp)
             self._n_updates += 1
-            losses.append(self._errors.add_errors(batch.history[0]))
+            errors.append(batch.history[0])
 
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/loss", np.mean(losses))
+        self.logger.record("train/loss", self._errors.add_errors(th.cat(errors), weight=gradient_steps))
         logs.record_errors(self.logger, self._errors)
         if isinstance(optimizer, LKTD):
             logs.record_steps(self.logger, optimizer.measurements)
+
+    def _batches(self, count: int, batch_size: int) -> Iterator[Transitions]:
+        """Neither the buffer nor the target network changes during ``train``, so several batches can share their calls."""
+        target_network, together = self.q_net_target if self.semi_gradient else None, 1
+        if type(self.replay_buffer) in (ReplayBuffer, NStepReplayBuffer):  # Their rows are independent draws.
+            rows = min(SAMPLE_ROWS, SAMPLE_NUMBERS // spaces.flatdim(self.observation_space))
+            together = max(rows // batch_size, 1)
+        for start in range(0, count, together):
+            size = min(together, count - start)
+            yield from Transitions.of(*self._sample_batch(size * batch_size), self.gamma, target_network).chunks(size)
 
     def _sample_batch(self, batch_size: int) -> tuple[Any, th.Tensor | None]:
         """Return a batch, and the next actions if the TD rule has any."""
         assert self.replay_buffer is not None
         return self.replay_buffer.sample(batch_size, env=self._vec_normalize_env), None
 
-    def _update(self, batch: TDBatch) -> None:
+    def _update(self, batch: TDBatch, mlp: PlainMLP | None) -> None:
         optimizer = self.policy.optimizer
         if not isinstance(optimizer, LKTD):
             loss = batch.errors().square().mean()  # eq. 43
@@ -230,6 +262,9 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
             length = th.nn.utils.clip_grad_norm_(self.q_net.parameters(), self.max_grad_norm)
             checks.check_finite("loss or gradient", (loss + length).item())
             optimizer.step()
+        elif mlp:
+            with th.inference_mode():
+                optimizer.step(_linearized=lambda: batch.linearized(mlp))
         elif self.max_grad_norm < math.inf:
             optimizer.step(residuals=lambda: batch.clipped_errors(self.max_grad_norm))
         else:
@@ -265,8 +300,8 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> SelfLKTDDQN:
-        tb_log_name = tb_log_name or type(self).__name__
+        tb_log_name, self._target_copied_at = tb_log_name or type(self).__name__, None
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_errors"]
+        return [*super()._excluded_save_params(), "_errors", "_target_copied_at"]

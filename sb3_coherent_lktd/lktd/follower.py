@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from sb3_coherent_lktd.core.jacobian import Jacobian, norm
 from sb3_coherent_lktd.lktd.linearization import TOLERANCE, Linearizer, Use, layers_of, recording
+from sb3_coherent_lktd.lktd.plain_mlp import PlainMLP
 
 
 class _Pass(NamedTuple):
@@ -24,6 +25,8 @@ class _Pass(NamedTuple):
 
 class _Hook:
     """Calls a method without keeping its object alive. A pickled or copied network gets one that does nothing."""
+
+    is_lktd_hook = True
 
     def __init__(self, method: Callable[..., Any] | None = None) -> None:
         self._method = method and weakref.WeakMethod(method)
@@ -60,6 +63,7 @@ class Follower:
         self._passes: deque[_Pass | str] = deque(maxlen=3)  # A string says why a pass is of no use. Three are too many.
         self._call: tuple[contextlib.ExitStack, list[Use]] | None = None
         self._paused = False
+        self._in_step = False
         self._steps = 0
         self._modes: list[bool] = []
         self._passed_over: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -86,12 +90,14 @@ class Follower:
         self._layers.clear()
         self._attach(network)
 
-    def clear(self) -> None:
+    def start_step(self) -> None:
         self._passes.clear()
+        self._in_step = True
 
     def finish_step(self) -> None:
         _remove(self._search)
-        self.clear()
+        self._passes.clear()
+        self._in_step = False
         self._steps += 1
 
     def from_function(self, residuals: Callable[[], Tensor]) -> tuple[Tensor, Jacobian]:
@@ -125,7 +131,7 @@ class Follower:
             if isinstance(item, str):
                 _cannot_follow(item)
             passes.append(item)
-        self.clear()
+        self._passes.clear()
         if not passes:
             _cannot_follow(
                 "no backward pass went through a call `network(inputs)` of an nn.Module that holds its parameters. "
@@ -199,12 +205,25 @@ class Follower:
         stack.close()
         if not (isinstance(output, Tensor) and output.requires_grad):
             return None
+        mlp = PlainMLP.of(network)
+        if mlp and not (inputs and not inputs[0].requires_grad and mlp.is_within(self.parameters)):
+            mlp = None
         # The hook lies on a copy, so it runs while the graph is whole, and its own backward passes do not set it off.
         copy, on_backward = output.clone(), _Hook(self._on_backward)
-        copy.register_hook(lambda gradient: on_backward(output, uses, gradient))
+        assert copy.grad_fn is not None
+
+        def hook(gradients: tuple[Tensor, ...]) -> Any:
+            return None if gradients[0] is None else on_backward(output, uses, mlp, gradients[0])
+
+        copy.grad_fn.register_prehook(hook)
         return copy
 
-    def _on_backward(self, output: Tensor, uses: list[Use], gradient: Tensor) -> None:
+    def _on_backward(self, output: Tensor, uses: list[Use], mlp: PlainMLP | None, gradient: Tensor) -> tuple[None] | None:
+        """Between ``zero_grad`` and ``step``, a plain network's backward pass ends here, since nothing reads ``.grad``."""
+        self._keep_pass(output, uses, mlp, gradient)
+        return (None,) if mlp and self._in_step else None
+
+    def _keep_pass(self, output: Tensor, uses: list[Use], mlp: PlainMLP | None, gradient: Tensor) -> None:
         if output.dim() == 0 or (output.dim() == 1 and any(use.input.dim() == 1 for use in uses[-1:])):
             self._passes.append("the network's output has no batch axis.")
             return
@@ -218,9 +237,13 @@ class Follower:
                 "of the network, name the whole with `optimizer.follow(network)`."
             )
             return
+        direction = used.to(rows.dtype).view(gradient.shape)
+        if mlp:
+            with th.no_grad():
+                self._passes.append(_Pass(rows.sum(1), mlp.jacobian([use.input for use in uses], direction)))
+            return
         self._paused = True  # A network that is a single layer is called again for its per-sample gradients.
         try:
-            direction = used.to(rows.dtype).view(gradient.shape)
             jacobian = self._linearizer.jacobian(output, direction, uses, self.parameters, self._check_is_due())
         finally:
             self._paused = False

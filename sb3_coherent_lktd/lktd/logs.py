@@ -14,16 +14,17 @@ class RunningMeans:
         self.count = 0
         self.means: dict[str, float] = {}
 
-    def add(self, **values: float) -> None:
-        self.count += 1
+    def add(self, weight: int = 1, **values: float) -> None:
+        """Add values that each stand for ``weight`` of them."""
+        self.count += weight
         for name, value in values.items():
             mean = self.means.get(name, value)
-            self.means[name] = mean + (value - mean) / min(self.count, self.memory)
+            self.means[name] = mean + (value - mean) * min(weight / min(self.count, self.memory), 1)
 
-    def add_errors(self, errors: Tensor, **values: float) -> float:
+    def add_errors(self, errors: Tensor, weight: int = 1, **values: float) -> float:
         """Add a batch of errors, and return its mean square."""
         squared_error = errors.square().mean().item()
-        self.add(error=errors.abs().mean().item(), squared_error=squared_error, **values)
+        self.add(weight, error=errors.abs().mean().item(), squared_error=squared_error, **values)
         return squared_error
 
 

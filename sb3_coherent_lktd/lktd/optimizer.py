@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch as th
@@ -13,12 +13,12 @@ from torch.optim.optimizer import ParamsT
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.core import langevin
 from sb3_coherent_lktd.core.jacobian import Jacobian
+from sb3_coherent_lktd.lktd.flat import Change, apply, by_parameter, flat_groups
 from sb3_coherent_lktd.lktd.follower import Follower
 from sb3_coherent_lktd.lktd.linearization import pull_back
 from sb3_coherent_lktd.lktd.logs import RunningMeans
 
 Group = dict[str, Any]
-Changes = dict[Tensor, Tensor]
 
 #: The settings of a parameter group, and how each is read.
 SETTINGS: dict[str, checks.Reader[Any]] = {
@@ -41,11 +41,11 @@ MEASURE_INTERVAL = 50
 
 
 class Observations(NamedTuple):
-    """A batch at the present weights. Algorithm 2 needs only products with Jᵀ, which autograd gives with no Jacobian."""
+    """A batch at the present weights. Algorithm 2 needs only products with Jᵀ, which the errors' graph gives too."""
 
     errors: Tensor
-    transposed_times: Callable[[Tensor], Changes]
-    jacobian: Jacobian | None = None
+    jacobian: Jacobian | None
+    graph: Tensor | None = None
 
 
 class LKTD(th.optim.Optimizer):
@@ -131,26 +131,35 @@ class LKTD(th.optim.Optimizer):
     @th.no_grad()
     def draw_from_prior(self) -> None:
         """Set the parameters to a draw from their prior (step 0 of the algorithms). That suits linear models only."""
-        for parameter, group in self._groups().items():
-            parameter.normal_(std=group["prior_std"])
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.requires_grad:
+                    parameter.normal_(std=group["prior_std"])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        self._follower.clear()
+        self._follower.start_step()
 
     @th.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None, *, residuals: Callable[[], Tensor] | None = None) -> Any:
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        residuals: Callable[[], Tensor] | None = None,
+        _linearized: Callable[[], tuple[Tensor, Jacobian]] | None = None,
+    ) -> Any:
         """Take one stage of the algorithm. If that fails, the weights are as they were.
 
         :param closure: Computes the loss, calls ``backward`` and returns the loss.
         :param residuals: In place of a loss and its ``backward``: returns the n errors, target minus prediction,
             with their graph. This is faster, and they may be any function of the parameters.
+        :param _linearized: In place of either: returns the errors and their Jacobian.
         :return: What ``closure`` returns, or the errors, before the step.
         """
         settings = self._read_groups()
         if closure and residuals:
             raise ValueError("Give `closure` or `residuals`, not both.")
-        if settings["method"] == "augmented" and settings["inner_steps"] > 1 and not (closure or residuals):
+        if settings["method"] == "augmented" and settings["inner_steps"] > 1 and not (closure or residuals or _linearized):
             raise ValueError(
                 f"`inner_steps`={settings['inner_steps']} evaluates the network several times, so it needs `step(closure)`, "
                 "and stock DQN passes none. Use `inner_steps`=1, `method`='kalman' or the class LKTDDQN."
@@ -158,13 +167,16 @@ class LKTD(th.optim.Optimizer):
         results: list[Any] = []
 
         def observe(with_jacobian: bool) -> Observations:
-            if residuals:
+            if _linearized:
+                observations = Observations(*_linearized())
+                results.append(observations.errors)
+            elif residuals:
                 observations = self._observe_residuals(residuals, with_jacobian)
                 results.append(observations.errors)
             else:
                 results.append(self._run(closure) if closure else None)
                 observations = self._observe_backward(settings["loss_scale"])
-            checks.check_finite("loss", (observations.errors @ observations.errors).item())
+            checks.check_finite("loss", observations.errors.dot(observations.errors).item())
             return observations
 
         stage = self._kalman_stage if settings["method"] == "kalman" else self._augmented_stage
@@ -175,45 +187,43 @@ class LKTD(th.optim.Optimizer):
 
     def _kalman_stage(self, observe: Callable[[bool], Observations], settings: Group, measure: bool) -> None:
         """Algorithm 1."""
-        errors, _, jacobian = observe(True)
+        errors, jacobian, _ = observe(True)
         assert jacobian is not None
-        groups = {parameter: group for parameter, group in self._groups().items() if parameter in jacobian.terms}
-        step_sizes = {parameter: group["lr"] for parameter, group in groups.items()}
+        groups = flat_groups(self.param_groups, jacobian.terms)
+        step_sizes = {parameter: group.lr for group in groups for parameter in group.parameters}
         variance = _variance(settings, len(errors))
-        weight_noise = {parameter: th.randn_like(parameter) for parameter in groups}
+        weight_noise = [group.noise() for group in groups]
         observation_noise = th.randn_like(errors)
+        temperatures = {group.temperature for group in groups}
 
-        def changes_at(temperature: float) -> Changes:
-            forecast = {
-                parameter: langevin.forecast(parameter, group["lr"], group["prior_std"], temperature, weight_noise[parameter])
-                for parameter, group in groups.items()
-            }
-            return langevin.analysis(forecast, jacobian, errors, step_sizes, variance, temperature, observation_noise)
+        def changes_at(temperature: float) -> list[Change]:
+            noises = [noise.clone() for noise in weight_noise] if measure or len(temperatures) > 1 else weight_noise
+            changes = [group.forecast(group.lr, temperature, noise) for group, noise in zip(groups, noises, strict=True)]
+            langevin.analysis(by_parameter(changes), jacobian, errors, step_sizes, variance, temperature, observation_noise)
+            return changes
 
         # Each group moves as it would if all had its temperature.
-        options = {temperature: changes_at(temperature) for temperature in {group["temperature"] for group in groups.values()}}
-        changes = {parameter: options[group["temperature"]][parameter] for parameter, group in groups.items()}
+        options = {temperature: changes_at(temperature) for temperature in temperatures}
+        changes = [options[group.temperature][index] for index, group in enumerate(groups)]
         if measure:
             self._measure(errors, jacobian, changes, drift=changes_at(0))
-        with _all_or_nothing(changes):
-            for parameter, change in changes.items():
-                parameter.add_(change)
+        apply(changes)
 
     def _augmented_stage(self, observe: Callable[[bool], Observations], settings: Group, measure: bool) -> None:
         """Algorithm 2. The auxiliary state ξ is held as its offsets from the targets."""
-        groups, alpha = self._groups(), settings["alpha"]
+        alpha = settings["alpha"]
         largest_lr, temperature = (max(group[name] for group in self.param_groups) for name in ("lr", "temperature"))
-        with _all_or_nothing(groups):
+        with _restored_on_failure(self._follower.parameters if settings["inner_steps"] > 1 else []):
             for k in range(1, settings["inner_steps"] + 1):
-                errors, transposed_times, jacobian = observe(measure and k == 1)
+                observations = observe(measure and k == 1)
+                errors, jacobian, _ = observations
                 if k == 1:
                     offsets, variance = th.zeros_like(errors), _variance(settings, len(errors))
                 decay = k ** -settings["inner_decay"]
 
                 # Forecast
                 pull = langevin.auxiliary_pull(offsets, errors, alpha, variance)
-                gradients = transposed_times(pull)
-                changes = _forecast_weights(groups, gradients, decay, noisy=True)
+                changes = self._forecast_weights(observations, pull, decay, noisy=True)
                 offsets = langevin.auxiliary_forecast(offsets, pull, decay * largest_lr, temperature, th.randn_like(errors))
 
                 # Analysis
@@ -222,34 +232,45 @@ class LKTD(th.optim.Optimizer):
                 )
 
                 if measure and k == 1 and jacobian is not None:
-                    self._measure(errors, jacobian, changes, drift=_forecast_weights(groups, gradients, decay, noisy=False))
-                for parameter, change in changes.items():
-                    parameter.add_(change)
+                    self._measure(errors, jacobian, changes, self._forecast_weights(observations, pull, decay, noisy=False))
+                apply(changes)
+
+    def _forecast_weights(self, observations: Observations, pull: Tensor, decay: float, noisy: bool) -> list[Change]:
+        """Return θ's part of eq. 19: the forecast under the prior, and εJᵀ times the pull towards the auxiliary state."""
+        _, jacobian, graph = observations
+        gradients = {} if graph is None else pull_back(graph, -pull, self._follower.parameters)
+        groups = flat_groups(self.param_groups, jacobian.terms if jacobian else gradients)
+        step_sizes = {parameter: decay * group.lr for group in groups for parameter in group.parameters}
+        changes = [
+            group.forecast(decay * group.lr, group.temperature, group.noise() if noisy else group.zeros()) for group in groups
+        ]
+        parts = by_parameter(changes)
+        if jacobian:
+            jacobian.add_transposed_times(parts, pull, step_sizes)
+        for parameter, gradient in gradients.items():
+            parts[parameter].add_(gradient, alpha=step_sizes[parameter])
+        return changes
 
     def _observe_residuals(self, residuals: Callable[[], Tensor], with_jacobian: bool) -> Observations:
         if with_jacobian:
-            errors, jacobian = self._follower.from_function(residuals)
-            return Observations(errors, jacobian.transposed_times, jacobian)
+            return Observations(*self._follower.from_function(residuals))
         errors = self._follower.call(residuals)
-        return Observations(errors.detach(), lambda weights: pull_back(errors, -weights, self._follower.parameters))
+        return Observations(errors.detach(), None, graph=errors)
 
     def _observe_backward(self, loss_scale: float) -> Observations:
         gradients, jacobian = self._follower.from_backward()
-        return Observations(gradients * (-len(gradients) / loss_scale), jacobian.transposed_times, jacobian)
+        return Observations(gradients * (-len(gradients) / loss_scale), jacobian)
 
     def _run(self, closure: Callable[[], Any]) -> Any:
         self.zero_grad()
         with th.enable_grad():
             return closure()
 
-    def _measure(self, errors: Tensor, jacobian: Jacobian, changes: Changes, drift: Changes) -> None:
-        moved, drifted = (jacobian.times({p: part.to(p.dtype) for p, part in parts.items()}) for parts in (changes, drift))
+    def _measure(self, errors: Tensor, jacobian: Jacobian, changes: list[Change], drift: list[Change]) -> None:
+        moved, drifted = jacobian.times(by_parameter(changes)), jacobian.times(by_parameter(drift))
         squares = {"squared_drift": drifted.square().mean().item(), "squared_noise": (moved - drifted).square().mean().item()}
         if math.isfinite(sum(squares.values())):
             self.measurements.add_errors(errors, **squares)
-
-    def _groups(self) -> dict[Tensor, Group]:
-        return {parameter: group for group in self.param_groups for parameter in group["params"] if parameter.requires_grad}
 
     def _read_groups(self) -> Group:
         """Clean the groups, which anyone may have written to, and return the first."""
@@ -266,25 +287,11 @@ def _variance(settings: Group, batch_size: int) -> float:
     return settings["td_error_std"] ** 2 * batch_size / (settings["population"] or batch_size)
 
 
-def _forecast_weights(groups: dict[Tensor, Group], gradients: Changes, decay: float, noisy: bool) -> Changes:
-    """Return θ's part of eq. 19: the forecast under the prior, and ε times the pull towards the auxiliary state."""
-    changes = {}
-    for parameter, gradient in gradients.items():
-        group = groups[parameter]
-        noise = th.randn_like(parameter) if noisy else th.zeros_like(parameter)
-        change = langevin.forecast(parameter, decay * group["lr"], group["prior_std"], group["temperature"], noise)
-        changes[parameter] = change.add_(gradient, alpha=decay * group["lr"])
-    return changes
-
-
 @contextlib.contextmanager
-def _all_or_nothing(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Put the parameters back if the block fails, or leaves one of them non-finite."""
+def _restored_on_failure(parameters: list[Tensor]) -> Iterator[None]:
     start = [(parameter, parameter.clone()) for parameter in parameters]
     try:
         yield
-        total = th.stack([parameter.sum() for parameter, _ in start]).sum().item()
-        checks.check_finite("weights after an LKTD step (lower the learning rate, or raise `td_error_std`)", total)
     except BaseException:
         for parameter, value in start:
             parameter.copy_(value)

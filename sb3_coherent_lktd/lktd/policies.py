@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy
 
 from sb3_coherent_lktd.lktd.optimizer import LKTD
+from sb3_coherent_lktd.lktd.plain_mlp import PlainMLP
 
 
 class LKTDPolicy(DQNPolicy):
@@ -19,6 +21,24 @@ class LKTDPolicy(DQNPolicy):
         super()._build(lr_schedule)
         if isinstance(self.optimizer, LKTD):
             self.optimizer.follow(self.q_net)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Return the greedy actions, as in SB3, and at less cost for a batch and a plain network."""
+        batched = (
+            isinstance(observation, np.ndarray)
+            and observation.ndim > 0
+            and observation.shape[1:] == self.observation_space.shape
+        )
+        if not (batched and type(self) is LKTDPolicy and not self.training and (mlp := PlainMLP.of(self.q_net))):
+            return super().predict(observation, state, episode_start, deterministic)
+        with th.no_grad():
+            return mlp.trace(th.as_tensor(observation, device=mlp.layers[0][0].device))[-1].cpu().numpy().argmax(1), state
 
 
 class LKTDCnnPolicy(LKTDPolicy, CnnPolicy):

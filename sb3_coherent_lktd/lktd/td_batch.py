@@ -1,39 +1,65 @@
 """A batch of transitions, as the observations of eq. 6 or 23."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch as th
 from stable_baselines3.dqn.policies import QNetwork
 from torch import Tensor
 
 from sb3_coherent_lktd.core import td
-from sb3_coherent_lktd.core.jacobian import norm
+from sb3_coherent_lktd.core.jacobian import Jacobian, norm
 from sb3_coherent_lktd.lktd.linearization import pull_back
+from sb3_coherent_lktd.lktd.plain_mlp import PlainMLP
+
+
+class Transitions(NamedTuple):
+    """Samples of a replay buffer, with what their TD targets are made of."""
+
+    observations: Any
+    actions: Tensor
+    next_observations: Any
+    rewards: Tensor
+    discounts: Tensor
+    #: SARSA's, or ``None`` for Q-learning
+    next_actions: Tensor | None
+    #: The semi-gradient's, or ``None`` for the true gradient
+    fixed_targets: Tensor | None = None
+
+    @classmethod
+    def of(cls, samples: Any, next_actions: Tensor | None, gamma: float, target_network: QNetwork | None) -> "Transitions":
+        """:param target_network: It fixes the semi-gradient's targets. ``None`` selects the true gradient."""
+        discounts = ((1 - samples.dones) * (gamma if samples.discounts is None else samples.discounts)).flatten()
+        rewards = samples.rewards.flatten()
+        batch = cls(samples.observations, samples.actions, samples.next_observations, rewards, discounts, next_actions)
+        if target_network is None:
+            return batch
+        with th.no_grad():
+            return batch._replace(fixed_targets=batch.targets(target_network(samples.next_observations)))
+
+    def targets(self, next_values: Tensor) -> Tensor:
+        return td.td_targets(self.rewards, self.discounts, next_values, self.next_actions)
+
+    def chunks(self, count: int) -> list["Transitions"]:
+        """Cut into equal batches. Dict observations can only be left whole."""
+        if count == 1:
+            return [self]
+        columns = ([None] * count if column is None else column.chunk(count) for column in self)
+        return [Transitions(*row) for row in zip(*columns, strict=True)]
 
 
 class TDBatch:
-    """Gives the batch's n TD errors at the weights of the moment, as often as an optimizer asks.
+    """Gives a batch's n TD errors at the weights of the moment, as often as an optimizer asks."""
 
-    :param samples: From a replay buffer.
-    :param next_actions: SARSA's, or ``None`` for Q-learning.
-    :param target_network: It fixes the semi-gradient's targets. ``None`` selects the true gradient.
-    """
-
-    def __init__(
-        self, samples: Any, next_actions: Tensor | None, gamma: float, network: QNetwork, target_network: QNetwork | None
-    ) -> None:
-        self.samples, self.next_actions, self.network = samples, next_actions, network
-        self.discounts = ((1 - samples.dones) * (gamma if samples.discounts is None else samples.discounts)).flatten()
-        with th.no_grad():
-            self.fixed_targets = None if target_network is None else self._targets(target_network(samples.next_observations))
+    def __init__(self, network: QNetwork, transitions: Transitions) -> None:
+        self.network, self.transitions = network, transitions
         #: The errors of each evaluation so far.
         self.history: list[Tensor] = []
 
     def errors(self) -> Tensor:
         """Return the errors with their graph."""
-        values = td.chosen(self.network(self.samples.observations), self.samples.actions)
-        targets = self.fixed_targets
-        errors = (self._targets(self.network(self.samples.next_observations)) if targets is None else targets) - values
+        batch = self.transitions
+        values, targets = td.chosen(self.network(batch.observations), batch.actions), batch.fixed_targets
+        errors = (batch.targets(self.network(batch.next_observations)) if targets is None else targets) - values
         self.history.append(errors.detach())
         return errors
 
@@ -44,5 +70,19 @@ class TDBatch:
         length = norm([*pull_back(errors, 2 * errors.detach() / len(errors), parameters).values()])
         return errors - errors.detach() * (1 - max_grad_norm / max(length, max_grad_norm))
 
-    def _targets(self, next_values: Tensor) -> Tensor:
-        return td.td_targets(self.samples.rewards.flatten(), self.discounts, next_values, self.next_actions)
+    def linearized(self, mlp: PlainMLP) -> tuple[Tensor, Jacobian]:
+        """Return the errors r - h and the Jacobian of h, if the network is this plain one."""
+
+        def jacobian_of(trace: list[Tensor], actions: Tensor) -> Jacobian:
+            return mlp.jacobian(trace, th.zeros_like(trace[-1]).scatter_(1, actions.long().view(-1, 1), 1.0))
+
+        batch = self.transitions
+        trace, targets = mlp.trace(batch.observations), batch.fixed_targets
+        jacobian = jacobian_of(trace, batch.actions)
+        if targets is None:
+            following = mlp.trace(batch.next_observations)
+            next_actions = following[-1].argmax(1) if batch.next_actions is None else batch.next_actions
+            jacobian = jacobian.plus(jacobian_of(following, next_actions), -batch.discounts)
+            targets = batch.targets(following[-1])
+        self.history.append(targets - td.chosen(trace[-1], batch.actions))
+        return self.history[-1], jacobian

@@ -1,0 +1,30 @@
+"""Gaussian noise for every weight of a network, which torch's CPU generator makes the dearest part of a Langevin step."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import Tensor
+
+#: Below this many numbers, the extra calls cost more than they save.
+MIN_FAST_SIZE = 16_384
+
+
+class _Seed(np.random.bit_generator.ISeedSequence):
+    """Takes a generator's state from torch's. It is random already, so NumPy's slow hashing is not needed."""
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        return th.randint(-(2**63), 2**63 - 1, (n_words,), device="cpu").numpy().astype(dtype)
+
+
+def standard_normal(size: int, like: Tensor) -> Tensor:
+    """Return a vector of independent draws, with the type and the device of another tensor. torch's seed decides them.
+
+    A large float32 one lies within ±5.4, as torch's own does within ±5.8.
+    """
+    if size < MIN_FAST_SIZE or like.dtype != th.float32 or not like.is_cpu:
+        return th.randn_like(like.new_empty(size))
+    # Bits from NumPy's fastest generator become uniform draws strictly inside (-1, 1), and those normal quantiles.
+    bits = np.random.SFC64(_Seed()).random_raw((size + 1) // 2)
+    return th.from_numpy(bits.view(np.int32)[:size]).mul((1 - 2**-24) / 2**31).erfinv_().mul_(math.sqrt(2))
