@@ -1,4 +1,4 @@
-"""Convert on-policy models between their stock and coherent forms."""
+"""Convert models between their stock and coherent forms."""
 
 import copy
 import inspect
@@ -6,51 +6,79 @@ import warnings
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch as th
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
 
+from sb3_coherent_lktd.coherent import policies, sac_policies
 from sb3_coherent_lktd.coherent.actions import first_choices
 from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer
-from sb3_coherent_lktd.coherent.policies import POLICY_ARGUMENTS, SDE_DEFAULTS
 
 if TYPE_CHECKING:
-    from sb3_coherent_lktd.coherent.on_policy import CoherentOnPolicyAlgorithm
+    from sb3_coherent_lktd.coherent.algorithm import CoherentAlgorithm
 
-Model = TypeVar("Model", bound=OnPolicyAlgorithm)
-Coherent = TypeVar("Coherent", bound="CoherentOnPolicyAlgorithm")
+Model = TypeVar("Model", bound=BaseAlgorithm)
+Coherent = TypeVar("Coherent", bound="CoherentAlgorithm")
 
-_NOISE = ("log_std", "weight_log_std")
+_NOISE = {"log_std", "weight_log_std"}
 _PROGRESS = ("num_timesteps", "_n_updates", "_current_progress_remaining")
 
 
-def from_plain(cls: type[Coherent], plain: OnPolicyAlgorithm, env: GymEnv | str | None, changes: dict[str, Any]) -> Coherent:
+def from_plain(cls: type[Coherent], plain: Any, env: GymEnv | str | None, changes: dict[str, Any]) -> Coherent:
     if not isinstance(plain, cls.plain_class) or isinstance(plain, cls):
         raise ValueError(f"`model` must be a stock {cls.plain_class.__name__}, but got a {type(plain).__name__}.")
-    if plain.policy.squash_output:
-        raise ValueError("A model with `squash_output=True` cannot be converted: coherent policies clip their actions.")
-    # gSDE's `log_std` belongs to its weights, not to the actions.
-    keep_noise = not plain.use_sde and not _sets_action_noise(changes)
-    dropped = [*SDE_DEFAULTS] if keep_noise else [*SDE_DEFAULTS, "log_std_init"]
     changes = {"env": plain.env if env is None else env, "use_sde": False, "sde_sample_freq": -1} | changes
-    model = _convert(cls, plain, dropped, changes)
+    model = (_from_off_policy if isinstance(plain, OffPolicyAlgorithm) else _from_on_policy)(cls, plain, changes)
     if getattr(plain.get_vec_normalize_env(), "norm_obs", False) and model.get_vec_normalize_env() is None:
         warnings.warn("`model` was trained on observations from VecNormalize, but `env` has no such wrapper.", stacklevel=3)
-    if keep_noise and hasattr(plain.policy, "log_std"):
-        with th.no_grad():
-            model.policy.log_std.copy_(plain.policy.log_std)
-            model.policy.weight_log_std.copy_(model.policy.initial_weight_log_std())
     model.set_random_seed(model.seed)
     return model
 
 
-def to_plain(model: "CoherentOnPolicyAlgorithm", changes: dict[str, Any]) -> OnPolicyAlgorithm:
+def to_plain(model: "CoherentAlgorithm", changes: dict[str, Any]) -> BaseAlgorithm:
     # Exporting from a callback must not change the course of the run.
-    with th.random.fork_rng(devices=[]):
-        plain = _convert(model.plain_class, model, list(POLICY_ARGUMENTS), changes)
-    if hasattr(plain.policy, "log_std") and not plain.use_sde and not _sets_action_noise(changes):
+    with th.random.fork_rng(devices=[]), th.no_grad():
+        return (_to_off_policy if isinstance(model, OffPolicyAlgorithm) else _to_on_policy)(model, changes)
+
+
+def _from_on_policy(cls: type[Coherent], plain: Any, changes: dict[str, Any]) -> Coherent:
+    if plain.policy.squash_output:
+        raise ValueError("A model with `squash_output=True` cannot be converted: coherent policies clip their actions.")
+    # gSDE's `log_std` belongs to its weights, not to the actions.
+    keep_noise = not plain.use_sde and not _sets_action_noise(changes)
+    model = _convert(cls, plain, [*policies.SDE_DEFAULTS, *([] if keep_noise else ["log_std_init"])], changes)
+    if keep_noise and hasattr(plain.policy, "log_std"):
         with th.no_grad():
-            plain.policy.log_std.copy_(model.policy.log_std)
+            model._actor.log_std.copy_(plain.policy.log_std)
+            model._actor.weight_log_std.copy_(model._actor.initial_weight_log_std())
+    return model
+
+
+def _to_on_policy(model: Any, changes: dict[str, Any]) -> BaseAlgorithm:
+    plain = _convert(model.plain_class, model, [*policies.POLICY_ARGUMENTS], changes)
+    if hasattr(plain.policy, "log_std") and not plain.use_sde and not _sets_action_noise(changes):
+        plain.policy.log_std.copy_(model.policy.log_std)
+    return plain
+
+
+def _from_off_policy(cls: type[Coherent], plain: Any, changes: dict[str, Any]) -> Coherent:
+    # A stock actor clips its mean only with gSDE.
+    clipping = {"clip_mean": plain.actor.clip_mean} if plain.use_sde else {}
+    changes = {"use_sde_at_warmup": False, **changes, "policy_kwargs": clipping | (changes.get("policy_kwargs") or {})}
+    return _convert(cls, plain, [*sac_policies.SDE_DEFAULTS, "clip_mean"], changes)
+
+
+def _to_off_policy(model: Any, changes: dict[str, Any]) -> BaseAlgorithm:
+    actor = model.actor
+    changes = {"use_sde": actor.clip_mean > 0} | changes
+    if changes["use_sde"]:
+        changes["policy_kwargs"] = {"clip_mean": actor.clip_mean} | (changes.get("policy_kwargs") or {})
+    plain = _convert(model.plain_class, model, [*policies.POLICY_ARGUMENTS], changes)
+    if not plain.use_sde:  # Its noise starts as the part of ours that is the same in every state.
+        plain.actor.log_std.weight.zero_()
+        plain.actor.log_std.bias.copy_(th.logaddexp(2 * actor.log_std, 2 * actor.weight_log_std[:, -1]) / 2)
     return plain
 
 
@@ -59,7 +87,7 @@ def _sets_action_noise(changes: dict[str, Any]) -> bool:
     return any(given.get(name) is not None for name in ("action_std_init", "log_std_init"))
 
 
-def _arguments(cls: type[Model], source: OnPolicyAlgorithm, dropped: list[str], changes: dict[str, Any]) -> dict[str, Any]:
+def _arguments(cls: type[Model], source: Any, dropped: list[str], changes: dict[str, Any]) -> dict[str, Any]:
     """Return the constructor arguments of a ``cls`` with the settings of ``source``.
 
     :param dropped: The keys of the source's ``policy_kwargs`` to leave behind.
@@ -68,7 +96,9 @@ def _arguments(cls: type[Model], source: OnPolicyAlgorithm, dropped: list[str], 
     arguments = {name: getattr(source, name) for name in inspect.signature(cls).parameters if hasattr(source, name)}
     arguments["stats_window_size"] = source._stats_window_size
     arguments["policy"] = next((name for name, policy in source.policy_aliases.items() if policy is source.policy_class), None)
-    if isinstance(source.rollout_buffer, CoherentRolloutBuffer):
+    if isinstance(source, OffPolicyAlgorithm):
+        arguments |= _off_policy_arguments(source)
+    elif isinstance(source.rollout_buffer, CoherentRolloutBuffer):
         arguments["rollout_buffer_class"] = arguments["rollout_buffer_kwargs"] = None
     if changes.keys() & {"use_rms_prop", "rms_prop_eps"}:  # A2C keeps these only as their effect on `policy_kwargs`.
         dropped = [*dropped, "optimizer_class", "optimizer_kwargs"]
@@ -80,13 +110,23 @@ def _arguments(cls: type[Model], source: OnPolicyAlgorithm, dropped: list[str], 
     return arguments
 
 
-def _convert(cls: type[Model], source: OnPolicyAlgorithm, dropped: list[str], changes: dict[str, Any]) -> Model:
+def _off_policy_arguments(source: OffPolicyAlgorithm) -> dict[str, Any]:
+    """Undo what SB3 has made of the user's arguments, and share nothing with the source."""
+    buffer_class, buffer_kwargs = source.replay_buffer_class, dict(source.replay_buffer_kwargs)
+    if buffer_class in (ReplayBuffer, DictReplayBuffer) or (buffer_class is NStepReplayBuffer and source.n_steps > 1):
+        buffer_class = None
+        buffer_kwargs = {name: value for name, value in buffer_kwargs.items() if name not in ("n_steps", "gamma")}
+    action_noise = copy.deepcopy(getattr(source.action_noise, "base_noise", source.action_noise))
+    return {"replay_buffer_class": buffer_class, "replay_buffer_kwargs": buffer_kwargs, "action_noise": action_noise}
+
+
+def _convert(cls: type[Model], source: Any, dropped: list[str], changes: dict[str, Any]) -> Model:
     """Build a ``cls`` with the settings of ``source``, and all of its weights but the noise. Nothing is seeded."""
     if any(first_choices(source.action_space)):
         raise ValueError(f"Stock policies ignore the `start` of {source.action_space}, so the actions would change.")
     arguments = _arguments(cls, source, dropped, changes)
     seed = arguments.pop("seed")
-    model = cls(**arguments, _init_setup_model=False)
+    model = cls(**arguments | {"_init_setup_model": False})
     if model.env is None:
         model.observation_space, model.action_space, model.n_envs = (
             source.observation_space,
@@ -100,7 +140,10 @@ def _convert(cls: type[Model], source: OnPolicyAlgorithm, dropped: list[str], ch
     for name in _PROGRESS:
         setattr(model, name, getattr(source, name))
 
-    weights = {name: value for name, value in source.get_parameters()["policy"].items() if name not in _NOISE}
-    own_noise = {name: value for name, value in model.policy.state_dict().items() if name in _NOISE}
+    weights = {name: value for name, value in source.get_parameters()["policy"].items() if not _NOISE & {*name.split(".")}}
+    own_noise = {name: value for name, value in model.policy.state_dict().items() if _NOISE & {*name.split(".")}}
     model.policy.load_state_dict(weights | own_noise)
+    old, new = (getattr(each, "log_ent_coef", None) for each in (source, model))
+    if old is not None and new is not None and "ent_coef" not in changes:
+        new.data.copy_(old)
     return model

@@ -31,8 +31,8 @@ class ExplorationLog:
     ) -> None:
         """Add consecutive steps.
 
-        :param actions: (steps, envs, actions), Gaussian and not yet clipped.
-        :param noise: (steps, envs, actions), their distance from the mean.
+        :param actions: (steps, envs, actions), not yet clipped.
+        :param noise: (steps, envs, actions), the Gaussian's distance from its mean.
         :param coherent_variance: (steps, envs, actions), the variance that comes from the weights.
         :param action_variance: (actions,), the independent variance.
         :param episode_starts: (steps, envs). A pair of steps counts only within an episode.
@@ -56,7 +56,8 @@ class ExplorationLog:
     def record(self, logger: Logger, weight_std: np.ndarray, action_std: np.ndarray) -> None:
         logger.record("rollout/weight_std", float(weight_std.mean()))
         logger.record("rollout/action_std", float(action_std.mean()))
-        logger.record("rollout/coherent_share", self._sums["share"] / self._sums["steps"])
+        if self._sums["steps"] > 0:
+            logger.record("rollout/coherent_share", self._sums["share"] / self._sums["steps"])
         if self._sums["square"] > 0:
             logger.record("rollout/noise_autocorrelation", self._sums["product"] / self._sums["square"])
         if self._sums["pairs"] > 0 and isinstance(self.action_space, spaces.Box):

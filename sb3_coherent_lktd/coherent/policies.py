@@ -3,7 +3,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -42,9 +42,22 @@ DEFAULT_BIAS_STD = 0.65
 DEFAULT_WEIGHT_STD = 0.6  # over the square root of the number of features
 
 
-def _read(name: str, value: Any, default: Any = None) -> Any:
+def read_argument(name: str, value: Any, default: Any = None) -> Any:
     value = checks.optional(POLICY_ARGUMENTS[name])(name, value)
     return default if value is None else value
+
+
+def refuse_sde(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    for name, off in defaults.items():
+        if arguments.get(name) not in (off, None):
+            checks.refuse(name, arguments[name], f"{off}, because coherent exploration takes the place of gSDE")
+
+
+def parameter_groups(actor: nn.Module) -> list[dict[str, Any]]:
+    """The standard deviations are the last group, which the algorithms give its own learning rate."""
+    noise = [actor.log_std, actor.weight_log_std]
+    rest = [parameter for parameter in actor.parameters() if not any(parameter is std for std in noise)]
+    return [{"params": rest}, {"params": noise}]
 
 
 def resolve_log_std_init(action_std_init: float | None, log_std_init: Any) -> float:
@@ -89,18 +102,18 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
             inspect.signature(ActorCriticPolicy).bind(observation_space, action_space, lr_schedule, *args, **kwargs).arguments
         )
         kwargs.setdefault("features_extractor_class", self.default_features_extractor)
-        for name, off in SDE_DEFAULTS.items():
-            if kwargs.get(name) not in (off, None):
-                checks.refuse(name, kwargs[name], f"{off}, because coherent exploration takes the place of gSDE")
-        self.beta: float = _read("beta", beta, DEFAULT_BETA)
-        self.weight_std_init: float | None = _read("weight_std_init", weight_std_init)
-        self.learn_noise_features: bool = _read("learn_noise_features", learn_noise_features, False)
-        kwargs["log_std_init"] = resolve_log_std_init(_read("action_std_init", action_std_init), kwargs.get("log_std_init"))
+        refuse_sde(kwargs, SDE_DEFAULTS)
+        self.beta: float = read_argument("beta", beta, DEFAULT_BETA)
+        self.weight_std_init: float | None = read_argument("weight_std_init", weight_std_init)
+        self.learn_noise_features: bool = read_argument("learn_noise_features", learn_noise_features, False)
+        kwargs["log_std_init"] = resolve_log_std_init(
+            read_argument("action_std_init", action_std_init), kwargs.get("log_std_init")
+        )
         #: Maps the features and the mean action to the Gaussian action of the next ``forward``, and of that one only.
         #: This is how the training chain reaches the call that SB3's collection loop makes.
         self.next_action: Callable[[th.Tensor, th.Tensor], th.Tensor] | None = None
         super().__init__(**kwargs)
-        self.learn_action_std = _read("learn_action_std", learn_action_std, True)
+        self.learn_action_std = read_argument("learn_action_std", learn_action_std, True)
 
     @property
     def learn_action_std(self) -> bool:
@@ -114,12 +127,8 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
         self.action_dist = DiagGaussianDistribution(gaussian_size(self.action_space))
         super()._build(lr_schedule)
         self.weight_log_std = nn.Parameter(self.initial_weight_log_std())
-
-        # The standard deviations are the last group, which the algorithms give its own learning rate.
-        noise = [self.log_std, self.weight_log_std]
-        rest = [parameter for parameter in self.parameters() if not any(parameter is std for std in noise)]
-        groups = [{"params": rest}, {"params": noise}]
-        self.optimizer = self.optimizer_class(groups, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+        arguments = {"lr": lr_schedule(1), **self.optimizer_kwargs}
+        self.optimizer = self.optimizer_class(parameter_groups(self), **arguments)
 
     def initial_weight_log_std(self) -> th.Tensor:
         """Return the starting ``weight_log_std``. By default it follows the present action noise."""

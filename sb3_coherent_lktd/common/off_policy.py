@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
@@ -68,6 +70,13 @@ class CheckedOffPolicyAlgorithm(OffPolicyAlgorithm):
             self.n_envs, force_reset = env.num_envs, True
         super().set_env(env, force_reset)
 
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
+            self.action_noise = self.action_noise.base_noise
+        result = super()._setup_learn(*args, **kwargs)
+        checks.check_finite("observation", self._last_obs)
+        return result
+
     def load_replay_buffer(self, path: saving.ModelPath, truncate_last_traj: bool = True) -> None:
         """Load a replay buffer, as in SB3. It may come from another number of environments."""
         previous = vars(self).get("replay_buffer")
@@ -96,7 +105,7 @@ class CheckedOffPolicyAlgorithm(OffPolicyAlgorithm):
         infos: list[dict[str, Any]],
     ) -> None:
         endings = [info["terminal_observation"] for info in infos if info.get("terminal_observation") is not None]
-        for observation in (self._last_obs, new_obs, *endings):
+        for observation in (new_obs, *endings):
             checks.check_finite("observation", observation)
         checks.check_finite("reward", reward)
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)

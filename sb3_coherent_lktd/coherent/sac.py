@@ -1,0 +1,131 @@
+"""SAC with coherent exploration."""
+
+from typing import Any, ClassVar, TypeVar
+
+import torch as th
+from stable_baselines3 import SAC
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+
+from sb3_coherent_lktd.coherent.off_policy import CoherentOffPolicyAlgorithm
+from sb3_coherent_lktd.coherent.sac_policies import CoherentSACCnnPolicy, CoherentSACMultiInputPolicy, CoherentSACPolicy
+
+SelfCoherentSAC = TypeVar("SelfCoherentSAC", bound="CoherentSAC")
+
+
+class CoherentSAC(CoherentOffPolicyAlgorithm, SAC):
+    """Algorithm 3 of *Deep Coherent Exploration for Continuous Control*.
+
+    It acts with a last layer that drifts along a Markov chain, and trains the chain's stationary marginal.
+    It takes every argument of SB3's ``SAC`` except those of gSDE, and the keyword-only ones below.
+    The first five may also be given in ``policy_kwargs``, and ``None`` selects their default.
+
+    :param beta: β in [0, 1], by default 0.01. 0 holds the sampled weights for an episode, 1 draws them afresh each step.
+    :param weight_std_init: Starting standard deviation of the last layer's weights and bias.
+    :param action_std_init: Standard deviation of the independent action noise, before tanh. By default 0.03.
+    :param learn_action_std: Whether that is trained, by default not. The objective sees only the sum of the two
+        variances, so a free action noise can take over from the coherent one.
+    :param learn_noise_features: Whether gradients reach the features through the variance too, as they do by default.
+    :param noise_lr_scale: Learning rate of the standard deviations over that of the rest.
+    :param restart_on_update: Whether new chains start after every update, as in the paper, and not only with every episode.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": CoherentSACPolicy,
+        "CnnPolicy": CoherentSACCnnPolicy,
+        "MultiInputPolicy": CoherentSACMultiInputPolicy,
+    }
+    plain_class = SAC
+
+    def __init__(
+        self,
+        policy: str | type[CoherentSACPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 3e-4,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 256,
+        tau: float = 0.005,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        ent_coef: str | float = "auto",
+        target_update_interval: int = 1,
+        target_entropy: str | float = "auto",
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        use_sde_at_warmup: bool = False,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        beta: float | None = None,
+        weight_std_init: float | None = None,
+        action_std_init: float | None = None,
+        learn_action_std: bool | None = None,
+        learn_noise_features: bool | None = None,
+        noise_lr_scale: float = 1.0,
+        restart_on_update: bool = False,
+    ) -> None:
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            action_noise=action_noise,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=n_steps,
+            ent_coef=ent_coef,
+            target_update_interval=target_update_interval,
+            target_entropy=target_entropy,
+            use_sde=use_sde or (policy_kwargs or {}).get("use_sde", False),  # SB3 overwrites the latter
+            sde_sample_freq=sde_sample_freq,
+            use_sde_at_warmup=use_sde_at_warmup,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=dict(policy_kwargs or {}),
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=False,
+        )
+        self._init_coherent(
+            _init_setup_model,
+            beta=beta,
+            weight_std_init=weight_std_init,
+            action_std_init=action_std_init,
+            learn_action_std=learn_action_std,
+            learn_noise_features=learn_noise_features,
+            noise_lr_scale=noise_lr_scale,
+            restart_on_update=restart_on_update,
+        )
+
+    def learn(
+        self: SelfCoherentSAC,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "CoherentSAC",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfCoherentSAC:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
