@@ -1,5 +1,6 @@
 """Coherent exploration and LKTD for Stable-Baselines3 and RL Zoo."""
 
+from sb3_coherent_lktd import envs
 from sb3_coherent_lktd.coherent.a2c import CoherentA2C
 from sb3_coherent_lktd.coherent.policies import (
     CoherentActorCriticCnnPolicy,
@@ -7,12 +8,24 @@ from sb3_coherent_lktd.coherent.policies import (
     CoherentMultiInputActorCriticPolicy,
 )
 from sb3_coherent_lktd.coherent.ppo import CoherentPPO
+from sb3_coherent_lktd.coherent.sac import CoherentSAC
+from sb3_coherent_lktd.coherent.sac_policies import (
+    CoherentSACCnnPolicy,
+    CoherentSACMultiInputPolicy,
+    CoherentSACPolicy,
+    CoherentTQCCnnPolicy,
+    CoherentTQCMultiInputPolicy,
+    CoherentTQCPolicy,
+)
+from sb3_coherent_lktd.coherent.tqc import CoherentTQC
 from sb3_coherent_lktd.lktd.callbacks import LKTDLogCallback
 from sb3_coherent_lktd.lktd.dqn import LKTDDQN
 from sb3_coherent_lktd.lktd.linear import GaussianKernelExtractor, PolynomialExtractor, convergent_step_size
 from sb3_coherent_lktd.lktd.optimizer import LKTD
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
 from sb3_coherent_lktd.lktd.sarsa import LKTDSARSA
+from sb3_coherent_lktd.posterior.callback import QEnsembleCallback
+from sb3_coherent_lktd.posterior.summary import PosteriorWarning, QPosterior
 from sb3_coherent_lktd.zoo.registration import register
 
 __version__ = "0.1.0"
@@ -26,12 +39,24 @@ __all__ = [
     "CoherentActorCriticPolicy",
     "CoherentMultiInputActorCriticPolicy",
     "CoherentPPO",
+    "CoherentSAC",
+    "CoherentSACCnnPolicy",
+    "CoherentSACMultiInputPolicy",
+    "CoherentSACPolicy",
+    "CoherentTQC",
+    "CoherentTQCCnnPolicy",
+    "CoherentTQCMultiInputPolicy",
+    "CoherentTQCPolicy",
     "GaussianKernelExtractor",
     "LKTDCnnPolicy",
     "LKTDLogCallback",
     "LKTDMultiInputPolicy",
     "LKTDPolicy",
     "PolynomialExtractor",
+    "PosteriorWarning",
+    "QEnsembleCallback",
+    "QPosterior",
     "convergent_step_size",
+    "envs",
     "register",
 ]

@@ -63,6 +63,10 @@ def count(name: str, value: Any) -> int:
     return int(_number(name, value, "a whole number, 1 or more", lambda number: number >= 1 and number.is_integer()))
 
 
+def whole(name: str, value: Any) -> int:
+    return int(_number(name, value, "a whole number, 0 or more", lambda number: number >= 0 and number.is_integer()))
+
+
 def flag(name: str, value: Any) -> bool:
     spelled = str(value).strip().lower()
     if spelled not in ("true", "false", "1", "0"):

@@ -26,5 +26,5 @@ def standard_normal(size: int, like: Tensor) -> Tensor:
     if size < MIN_FAST_SIZE or like.dtype != th.float32 or not like.is_cpu:
         return th.randn_like(like.new_empty(size))
     # Bits from NumPy's fastest generator become uniform draws strictly inside (-1, 1), and those normal quantiles.
-    bits = np.random.SFC64(_Seed()).random_raw((size + 1) // 2)
+    bits = np.random.SFC64(_Seed()).random_raw((size + 1) // 2)  # type: ignore[arg-type]
     return th.from_numpy(bits.view(np.int32)[:size]).mul((1 - 2**-24) / 2**31).erfinv_().mul_(math.sqrt(2))

@@ -9,6 +9,7 @@ import torch as th
 
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.lktd.optimizer import LKTD, SETTINGS
+from sb3_coherent_lktd.posterior import ensemble
 
 
 def _population(name: str, value: Any) -> int | str | None:
@@ -41,7 +42,10 @@ ALGORITHM: dict[str, checks.Reader[Any]] = {
     "semi_gradient": checks.flag,
     "action_inverse_temperature": checks.optional(checks.non_negative),
     "init_from_prior": checks.flag,
+    **ensemble.ARGUMENTS,
 }
+#: Where the algorithms' defaults are not the optimizer's, which are for errors that a Huber loss has clipped.
+DEFAULTS = {"temperature": 1e-3, "td_error_std": 0.5}
 
 
 def is_lktd(optimizer_class: Any) -> bool:
@@ -85,5 +89,5 @@ def policy_kwargs(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
     nested = dict(given.get("optimizer_kwargs") or {})
     if is_lktd(values["optimizer_class"]):
         nested = {name: value for name, value in nested.items() if name not in SAMPLER}
-        nested |= {name: values[name] for name in SAMPLER if values[name] not in (None, "replay")}
+        nested |= DEFAULTS | {name: values[name] for name in SAMPLER if values[name] not in (None, "replay")}
     return {**given, "optimizer_class": values["optimizer_class"], "optimizer_kwargs": nested}

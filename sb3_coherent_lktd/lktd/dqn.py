@@ -24,24 +24,26 @@ from sb3_coherent_lktd.lktd.optimizer import LKTD
 from sb3_coherent_lktd.lktd.plain_mlp import PlainMLP
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
 from sb3_coherent_lktd.lktd.td_batch import TDBatch, Transitions
+from sb3_coherent_lktd.posterior.algorithm import EnsembleAlgorithm
 
 SelfLKTDDQN = TypeVar("SelfLKTDDQN", bound="LKTDDQN")
 
+TARGET_UPDATE_INTERVAL = 250
 #: Most transitions, and most numbers in their observations, that are sampled at once for several batches.
 SAMPLE_ROWS, SAMPLE_NUMBERS = 512, 2**17
 
 
-class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
+class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
     """Q-learning on squared errors, with the sampler of *A Sampling Framework for Value-Based Reinforcement Learning*.
 
     It takes every argument of SB3's ``DQN``, some with other defaults, and the keyword-only ones below.
-    Those from ``temperature`` to ``population`` are :class:`LKTD`'s, and ``None`` selects its default.
+    Those from ``temperature`` to ``population`` are :class:`LKTD`'s, and ``None`` selects the default.
 
     :param learning_rate: The step size ε, or a schedule of it.
     :param max_grad_norm: Most norm of the mean squared error's gradient. By default there is no clipping.
-    :param temperature: 1/β. 1 samples the posterior itself, and 0 turns the noise off.
+    :param temperature: 1/β. 1 samples the posterior itself, and 0 turns the noise off. By default 0.001.
     :param prior_std: σθ, the standard deviation of each parameter's Gaussian prior.
-    :param td_error_std: σ, the standard deviation of the TD errors. It has the unit of the rewards.
+    :param td_error_std: σ, the observation noise. By default 0.5, with a warning if the TD errors call for another.
     :param method: ``"kalman"`` is Algorithm 1, on the network's Jacobian. ``"augmented"`` is Algorithm 2.
     :param alpha: Algorithm 2's α.
     :param inner_steps: Algorithm 2's K.
@@ -50,6 +52,9 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
         and ``"replay"`` all that the buffer holds.
     :param semi_gradient: Whether the target is a constant from the target network (eq. 23), or is differentiated too (eq. 6).
     :param action_inverse_temperature: β_act of ε-Boltzmann exploration (eq. 40). ``None`` is ε-greedy.
+    :param ensemble_size: How many samples are kept for ``predict_q``. By default what fits in 32 MB, at most 1,000.
+    :param ensemble_interval: The updates between two samples. By default a full ensemble spans 5,000.
+    :param max_storage_mb: Most memory for the ensemble.
     :param init_from_prior: Whether the first weights are drawn from the prior, which suits linear models only.
     :param optimizer_class: Another optimizer in place of LKTD, as a class or as its name in ``torch.optim``.
     """
@@ -78,7 +83,7 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
         n_steps: int = 1,
-        target_update_interval: int = 250,
+        target_update_interval: int = TARGET_UPDATE_INTERVAL,
         exploration_fraction: float = 0.1,
         exploration_initial_eps: float = 1.0,
         exploration_final_eps: float = 0.05,
@@ -101,6 +106,9 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
         population: int | str | None = None,
         semi_gradient: bool = True,
         action_inverse_temperature: float | None = None,
+        ensemble_size: int | None = None,
+        ensemble_interval: int | None = None,
+        max_storage_mb: float = 4096,
         init_from_prior: bool = False,
         optimizer_class: type[th.optim.Optimizer] | str | None = None,
     ) -> None:
@@ -142,6 +150,9 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
         self.population = population
         self.semi_gradient = semi_gradient
         self.action_inverse_temperature = action_inverse_temperature
+        self.ensemble_size = ensemble_size
+        self.ensemble_interval = ensemble_interval
+        self.max_storage_mb = max_storage_mb
         self.init_from_prior = init_from_prior
         self.optimizer_class = optimizer_class
         vars(self).update(arguments.merged(vars(self), self.policy_kwargs))
@@ -158,6 +169,7 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
 
     def _setup_model(self) -> None:
         self._check_arguments()
+        self._checks_error_scale = self.td_error_std is None
         # ``load`` compares ``policy_kwargs`` with what its caller passes, so the saved ones must be the user's own.
         given = self.policy_kwargs
         self.policy_kwargs = arguments.policy_kwargs(vars(self), given)
@@ -165,6 +177,7 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
             super()._setup_model()
         finally:
             self.policy_kwargs = given
+        self._setup_ensemble(self.q_net)
         self._errors = logs.RunningMeans(memory=500)
         optimizer = self.policy.optimizer
         if isinstance(optimizer, LKTD):
@@ -180,7 +193,7 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
         if not issubclass(self.policy_class, DQNPolicy):
             checks.refuse("policy", self.policy_class, f"one of {list(self.policy_aliases)} or derive from DQNPolicy")
         vars(self).update(arguments.cleaned(vars(self), self.policy_kwargs))
-        if not self.semi_gradient and (self.tau != 1 or self.target_update_interval not in (1, 250)):
+        if not self.semi_gradient and (self.tau != 1 or self.target_update_interval not in (1, TARGET_UPDATE_INTERVAL)):
             warnings.warn(
                 "`tau`, `target_update_interval`: no effect, as the true gradient has no target network.", stacklevel=2
             )
@@ -230,6 +243,7 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
             batch = TDBatch(self.q_net, transitions)
             self._update(batch, mlp)
             self._n_updates += 1
+            self.ensemble.record_update()
             errors.append(batch.history[0])
 
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -237,6 +251,9 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
         logs.record_errors(self.logger, self._errors)
         if isinstance(optimizer, LKTD):
             logs.record_steps(self.logger, optimizer.measurements)
+            group = optimizer.param_groups[0]
+            if self._checks_error_scale and logs.check_error_scale(self._errors, group["td_error_std"], group["lr"]):
+                self._checks_error_scale = False
 
     def _batches(self, count: int, batch_size: int) -> Iterator[Transitions]:
         """Neither the buffer nor the target network changes during ``train``, so several batches can share their calls."""
@@ -304,4 +321,4 @@ class LKTDDQN(CheckedOffPolicyAlgorithm, DQN):
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_errors", "_target_copied_at"]
+        return [*super()._excluded_save_params(), "_errors", "_checks_error_scale", "_target_copied_at"]

@@ -1,6 +1,7 @@
 """What the logs say of the TD errors and of the sampler's steps."""
 
 import math
+import warnings
 
 from stable_baselines3.common.logger import Logger
 from torch import Tensor
@@ -43,3 +44,23 @@ def record_steps(logger: Logger, steps: RunningMeans) -> None:
         logger.record("train/noise", noise)
         if noise > 0:
             logger.record("train/drift_to_noise", drift / noise)
+
+
+def check_error_scale(errors: RunningMeans, td_error_std: float, step_size: float) -> bool:
+    """Warn, and return true, if σ is far from what suits the TD errors so far.
+
+    A step's gain depends on εJJᵀ / σ². In a network of three layers J grows as the values to the power 2/3, so σ has
+    to as well. Errors of 2 go with the defaults. Small errors get more time, since a first reward may be late.
+    """
+    size = math.sqrt(errors.means["squared_error"])
+    suited = (size / 5) ** (2 / 3) * math.sqrt(step_size / 1e-3)
+    too_small, too_large = td_error_std < suited / 6, td_error_std > 6 * suited > 0
+    if not ((too_small and errors.count >= 100) or (too_large and errors.count >= 2000)):
+        return False
+    warnings.warn(
+        f"The TD errors have a size of {size:.2g}, and for that the default `td_error_std`={td_error_std:g} is too "
+        f"{'small: training may diverge' if too_small else 'large: training will be slow'}. "
+        f"Pass `td_error_std`={suited:.2g}, or bring the rewards to a size near 1.",
+        stacklevel=2,
+    )
+    return True

@@ -270,7 +270,7 @@ class LKTD(th.optim.Optimizer):
         moved, drifted = jacobian.times(by_parameter(changes)), jacobian.times(by_parameter(drift))
         squares = {"squared_drift": drifted.square().mean().item(), "squared_noise": (moved - drifted).square().mean().item()}
         if math.isfinite(sum(squares.values())):
-            self.measurements.add_errors(errors, **squares)
+            self.measurements.add_errors(errors, 1, **squares)
 
     def _read_groups(self) -> Group:
         """Clean the groups, which anyone may have written to, and return the first."""

@@ -38,7 +38,7 @@ class PlainMLP(NamedTuple):
         space, stack = network.observation_space, network.q_net
         if not (isinstance(space, spaces.Box) and space.dtype.kind == "f" and type(stack) is nn.Sequential and len(stack) % 2):
             return None
-        modules = list(stack)
+        modules: list[Any] = list(stack)
         if any(type(layer) is not nn.Linear for layer in modules[::2]) or _hooked([network, stack, *modules]):
             return None
         layers = [(layer.weight, layer.bias) for layer in modules[::2]]

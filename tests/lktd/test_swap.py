@@ -27,7 +27,8 @@ def test_both_ways_to_swap_are_one_and_clipping_plays_no_part():
 
 
 def test_the_swap_takes_the_step_of_lktddqn_while_errors_are_below_1():
-    first, second = (make(cls, policy_kwargs=SWAP, learning_rate=0.01, learning_starts=99).learn(20) for cls in (DQN, LKTDDQN))
+    swap = SWAP | {"optimizer_kwargs": {"temperature": 0.01, "td_error_std": 0.3}}
+    first, second = (make(cls, policy_kwargs=swap, learning_rate=0.01, learning_starts=99).learn(20) for cls in (DQN, LKTDDQN))
     first.replay_buffer.rewards *= 0.01
     second.replay_buffer = first.replay_buffer
     for model in (first, second):

@@ -1,11 +1,13 @@
 """The TD rules, exploration and logs of both classes."""
 
 import inspect
+import re
 
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
 from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.envs import BitFlippingEnv
@@ -124,7 +126,7 @@ def test_a_seeded_run_repeats_with_and_without_evaluation(algo):
 )
 @pytest.mark.filterwarnings("ignore:LKTD needs one backward pass")
 def test_it_learns_the_best_arm_of_a_bandit(algo, arguments):
-    settings = {"gamma": 0, "train_freq": 1, "learning_rate": 0.003, "exploration_final_eps": 1} | arguments()
+    settings = {"gamma": 0, "train_freq": 1, "learning_rate": 0.02, "exploration_final_eps": 1} | arguments()
     model = make(algo, **settings)
     model.learn(120 * model.n_envs)
     observations = model.replay_buffer.sample(50, model.get_vec_normalize_env()).observations
@@ -135,6 +137,18 @@ def test_it_learns_the_best_arm_of_a_bandit(algo, arguments):
 def test_observations_of_size_1e4_leave_everything_finite(algo):
     model = make(algo, discrete_env(scale=1e4), action_inverse_temperature=5, policy_kwargs={"net_arch": [64, 64]}).learn(100)
     assert weights(model).abs().max() < 10
+
+
+@pytest.mark.parametrize(
+    ("scale", "arguments", "advice"),
+    [(1, {}, None), (300, {}, r"too small.*`=1\d,"), (300, {"td_error_std": 0.5}, None), (1e-3, {}, "too large")],
+)
+def test_one_warning_leads_from_the_default_td_error_std_to_one_for_the_rewards_scale(scale, arguments, advice, recwarn):
+    env = TransformReward(discrete_env(), lambda reward: scale * np.random.normal())
+    make(LKTDDQN, env, gamma=0, train_freq=20, gradient_steps=2000 if scale < 1 else 100, **arguments).learn(
+        20 if scale < 1 else 40
+    )
+    assert [bool(re.search(advice, str(warning.message))) for warning in recwarn] == ([True] if advice else [])
 
 
 def test_q_learning_takes_her():

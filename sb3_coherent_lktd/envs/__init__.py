@@ -1,0 +1,8 @@
+"""Environments, which importing the package registers with gymnasium."""
+
+import gymnasium as gym
+
+ESCAPE_ID = "sb3_coherent_lktd/IndoorEscape-v0"
+
+if ESCAPE_ID not in gym.registry:
+    gym.register(ESCAPE_ID, entry_point="sb3_coherent_lktd.envs.escape:IndoorEscape", max_episode_steps=200)

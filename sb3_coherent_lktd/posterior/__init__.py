@@ -1,0 +1,1 @@
+"""Parameter samples, and what they say of the Q-values."""

@@ -1,0 +1,54 @@
+"""An ensemble that lives in a model, and is saved in its zip."""
+
+import io
+import zipfile
+from typing import Any, TypeVar
+
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_coherent_lktd.common import saving
+from sb3_coherent_lktd.posterior.ensemble import ARGUMENTS, Ensemble
+from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
+
+SelfEnsemble = TypeVar("SelfEnsemble", bound="EnsembleAlgorithm")
+
+#: Not ``.pth``, which SB3's loader would take for the state of one of its own objects.
+MEMBER_NAME = "ensemble.pt"
+
+
+class EnsembleAlgorithm(EnsemblePredictor, BaseAlgorithm):
+    """Gives a DQN an ensemble. Its ``train`` has to call ``ensemble.record_update`` after each update."""
+
+    ensemble_size: int | None = None
+    ensemble_interval: int | None = None
+    max_storage_mb: float = 4096
+
+    def _setup_ensemble(self, network: th.nn.Module) -> None:
+        self.ensemble = Ensemble(network, *(read(name, getattr(self, name)) for name, read in ARGUMENTS.items()))
+        self.ensemble_size, self.ensemble_interval = self.ensemble.size, self.ensemble.interval
+
+    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
+        """Set the weights, as in SB3. The ensemble is emptied, because its members are of another chain."""
+        super().set_parameters(*args, **kwargs)
+        self.ensemble.clear()
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "ensemble"]
+
+    def save(self, path: saving.ModelPath, exclude: Any = None, include: Any = None) -> None:
+        """Save the model, as in SB3, with its ensemble unless ``exclude`` has ``"ensemble"``."""
+        exclude, content = list(exclude or ()), io.BytesIO()
+        super().save(content, exclude, [name for name in include or () if name != "ensemble"])
+        if "ensemble" not in exclude:
+            with zipfile.ZipFile(content, "a") as archive, archive.open(MEMBER_NAME, "w", force_zip64=True) as file:
+                th.save(self.ensemble.state_dict(), file)
+        saving.write(path, content, suffix="zip")
+
+    @classmethod
+    def load(cls: type[SelfEnsemble], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfEnsemble:
+        """Load a model and its ensemble, with the arguments of SB3's ``load``."""
+        model = super().load(path, *args, **kwargs)
+        if content := saving.read_member(path, MEMBER_NAME):
+            model.ensemble.load_state_dict(th.load(io.BytesIO(content), weights_only=True))
+        return model

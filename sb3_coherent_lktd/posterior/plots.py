@@ -1,0 +1,140 @@
+"""Pictures of an ensemble. Each function takes an LKTD model or a ``QEnsembleCallback``, and returns a figure.
+
+The maps cover two coordinates of a Box observation, and hold the others at those of ``observation``.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import seaborn as sns
+from gymnasium import spaces
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+
+from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor, Observation
+from sb3_coherent_lktd.posterior.summary import QPosterior
+
+Bounds = tuple[tuple[float, float], tuple[float, float]]
+
+
+def plot_q_densities(
+    model: EnsemblePredictor,
+    observation: Observation,
+    action_names: Sequence[str] | None = None,
+    *,
+    raw: bool = False,
+    ax: Axes | None = None,
+) -> Figure:
+    """Plot the density of each action's Q-value at one observation. The legend has the vote shares."""
+    q = model.predict_q(observation, raw=raw)
+    if q.mean.size != q.mean.shape[-1]:
+        raise ValueError(f"`observation` must be a single one, but got a batch of {len(q.mean)}.")
+    ax = ax or plt.subplots(figsize=(5, 3.2), layout="constrained")[1]
+    columns = q.samples.reshape(len(q.samples), -1).T
+    for index, (name, values, share) in enumerate(
+        zip(_names(action_names, len(columns)), columns, q.votes.ravel(), strict=True)
+    ):
+        style: dict[str, Any] = {"label": f"{name}: {share:.0%}", "color": f"C{index}"}
+        if np.ptp(values) > 0:
+            sns.kdeplot(x=values, fill=True, ax=ax, **style)
+        else:
+            ax.axvline(values[0], **style)
+    ax.set(xlabel="Q-value", ylabel="Density")
+    ax.legend(title="Votes")
+    return _figure(ax)
+
+
+def plot_vote_map(
+    model: EnsemblePredictor, action_names: Sequence[str] | None = None, *, cells: int = 10, **grid: Any
+) -> Figure:
+    """Plot each action's share of the votes (eq. 22). ``grid`` holds the other arguments of :func:`predict_grid`."""
+    q, bounds = predict_grid(model, cells, **grid)
+    figure = plt.figure(figsize=(2.3 * q.votes.shape[1] + 1, 2.6), layout="constrained")
+    draw_shares(figure, q.votes.reshape(cells, cells, -1), bounds, action_names, grid.get("coordinates", (0, 1)))
+    return figure
+
+
+def plot_value_surface(model: EnsemblePredictor, *, cells: int = 20, ax: Axes | None = None, **grid: Any) -> Figure:
+    """Plot the mean over the members of max Q, coloured by its standard deviation.
+
+    :param ax: With ``projection="3d"``.
+    :param grid: The other arguments of :func:`predict_grid`.
+    """
+    q, bounds = predict_grid(model, cells, **grid)
+    values = q.samples.max(-1).reshape(-1, cells, cells)
+    axes: Any = ax or plt.figure(figsize=(5.5, 4), layout="constrained").add_subplot(projection="3d")
+    colours = plt.cm.ScalarMappable(plt.Normalize(0, values.std(0).max() or 1), "viridis")
+    axes.plot_surface(*_centres(bounds, cells), values.mean(0), facecolors=colours.to_rgba(values.std(0)), shade=False)
+    first, second = grid.get("coordinates", (0, 1))
+    axes.set(xlabel=f"obs[{first}]", ylabel=f"obs[{second}]", zlabel="Value")
+    axes.view_init(elev=25, azim=-115)
+    axes.figure.colorbar(colours, ax=axes, shrink=0.6, label="Standard deviation")
+    return _figure(axes)
+
+
+def predict_grid(
+    model: EnsemblePredictor,
+    cells: int,
+    *,
+    coordinates: tuple[int, int] = (0, 1),
+    bounds: Bounds | None = None,
+    observation: ArrayLike | None = None,
+    raw: bool = False,
+) -> tuple[QPosterior, Bounds]:
+    """Call ``predict_q`` at the centres of a square grid, row by row, and return the result with the grid's bounds.
+
+    :param coordinates: The two entries of the observation that vary.
+    :param bounds: (low, high) for each of the two. By default those of the space.
+    :param observation: The values of the other entries. By default 0.
+    :param raw: Whether all these are before the model's ``VecNormalize``.
+    """
+    space, cells = model._dqn.observation_space, checks.count("cells", cells)
+    if not isinstance(space, spaces.Box) or len(space.shape) != 1 or space.shape[0] < 2:
+        checks.refuse("observation_space", space, "a Box of vectors with two entries or more, for a map")
+    if len(coordinates) != 2 or len({*coordinates} & {*range(space.shape[0])}) != 2:
+        checks.refuse("coordinates", coordinates, f"two different indices below {space.shape[0]}")
+    limits = np.array([(space.low[index], space.high[index]) for index in coordinates] if bounds is None else bounds, float)
+    if limits.shape != (2, 2) or not (np.abs(limits) < 1e30).all():
+        checks.refuse("bounds", limits.tolist(), "two finite (low, high) pairs. Pass them if the space has none")
+    bounds = (limits[0, 0], limits[0, 1]), (limits[1, 0], limits[1, 1])
+    points = np.zeros((cells**2, *space.shape)) + (0 if observation is None else np.asarray(observation))
+    points[:, list(coordinates)] = np.stack(_centres(bounds, cells), axis=-1).reshape(-1, 2)
+    return model.predict_q(points, raw=raw), bounds
+
+
+def draw_shares(
+    figure: Any,
+    shares: np.ndarray,
+    bounds: Bounds,
+    action_names: Sequence[str] | None = None,
+    coordinates: tuple[int, int] = (0, 1),
+) -> None:
+    """Draw shares of shape (rows, columns, actions) into a figure or a subfigure, with one panel for each action."""
+    panels = figure.subplots(1, shares.shape[-1], sharey=True, squeeze=False)[0]
+    for ax, name, share in zip(panels, _names(action_names, len(panels)), np.moveaxis(shares, -1, 0), strict=True):
+        image = ax.imshow(share, origin="lower", extent=(*bounds[0], *bounds[1]), vmin=0, vmax=1, aspect="auto")
+        ax.set(title=name, xlabel=f"obs[{coordinates[0]}]")
+    panels[0].set_ylabel(f"obs[{coordinates[1]}]")
+    figure.colorbar(image, ax=panels, label="Share of the votes")
+
+
+def _centres(bounds: Bounds, cells: int) -> Sequence[np.ndarray]:
+    return np.meshgrid(*(low + (high - low) * (np.arange(cells) + 0.5) / cells for low, high in bounds))
+
+
+def _names(names: Sequence[str] | None, count: int) -> list[str]:
+    if names is not None and len(names) != count:
+        checks.refuse("action_names", names, f"{count} names")
+    # Matplotlib reads text between dollar signs as a formula, and leaves a label that starts with "_" out of a legend.
+    texts = [str(name).replace("$", r"\$") for name in names or (f"Action {index}" for index in range(count))]
+    return [f" {text}" if text.startswith("_") else text for text in texts]
+
+
+def _figure(ax: Axes) -> Figure:
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    return figure

@@ -1,0 +1,86 @@
+"""The questions that a model, or a callback, answers from its ensemble."""
+
+from typing import Any
+
+import numpy as np
+
+from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.posterior import summary
+from sb3_coherent_lktd.posterior.ensemble import Ensemble
+
+Observation = np.ndarray | dict[str, np.ndarray]
+
+
+class EnsemblePredictor:
+    """Adds ``predict_q`` and ``ensemble_policy`` to a class that has the ensemble of a DQN."""
+
+    ensemble: Ensemble
+
+    @property
+    def _dqn(self) -> Any:
+        return self
+
+    def predict_q(self, observation: Observation, level: float = 0.95, *, raw: bool = False) -> summary.QPosterior:
+        """Return the Q-values' mean, standard deviation, credible interval, vote shares and samples.
+
+        A ``PosteriorWarning`` says when the samples are too few for the level, or the chain is still drifting.
+
+        :param observation: One or a batch, as for ``predict``.
+        :param level: The probability in the interval.
+        :param raw: Whether to apply the model's ``VecNormalize`` first.
+        """
+        level = checks.between(0, 1)("level", level)
+        result = summary.summarize(self._q_samples(observation, raw), level)
+        summary.warn_if_unreliable(result, stacklevel=2)
+        return result
+
+    def ensemble_policy(self, rule: str = "mean") -> "EnsemblePolicy":
+        """Return something with SB3's ``predict``, as ``evaluate_policy`` takes, that acts on the whole ensemble.
+
+        :param rule: ``"mean"`` takes the action with the highest mean Q-value, and ``"vote"`` that with the most votes.
+        """
+        return EnsemblePolicy(self, checks.choice("mean", "vote")("rule", rule))
+
+    def _q_samples(self, observation: Any, raw: bool = False) -> np.ndarray:
+        if not hasattr(self, "ensemble"):
+            raise ValueError("There is no ensemble yet. Pass this callback to `learn` first.")
+        if not self.ensemble:
+            remedy = f"One is kept every {self.ensemble.interval} updates, so train first" if self.ensemble.size else None
+            raise ValueError(f"The ensemble has no members. {remedy or 'Train with an `ensemble_size` above 0'}.")
+        if isinstance(observation, tuple) and isinstance(observation[-1], dict):
+            raise ValueError("This looks like the (observation, info) pair that `reset` returns. Pass the observation alone.")
+        if checks.flag("raw", raw):
+            observation = self._normalized(observation)
+        tensor, batched = self._dqn.policy.obs_to_tensor(observation)
+        parts = tensor.values() if isinstance(tensor, dict) else [tensor]
+        if not all(part.isfinite().all() for part in parts):
+            raise ValueError("`observation` holds a NaN or an infinity.")
+        samples = self.ensemble.outputs(tensor)
+        return samples if batched else samples[:, 0]
+
+    def _normalized(self, observation: Any) -> Observation:
+        if self._dqn.get_env() is None:
+            raise ValueError(
+                "`raw=True` needs the model's environment, for its VecNormalize. Pass that to `load` or `set_env`."
+            )
+        normalizer = self._dqn.get_vec_normalize_env()
+        if normalizer is None:
+            return observation
+        return normalizer.normalize_obs(observation if isinstance(observation, dict) else np.asarray(observation))
+
+
+class EnsemblePolicy:
+    """Acts greedily on an ensemble's mean or its vote. It follows the ensemble as training goes on."""
+
+    def __init__(self, source: EnsemblePredictor, rule: str) -> None:
+        self.source, self.rule = source, rule
+
+    def predict(
+        self,
+        observation: Observation,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = True,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        samples = self.source._q_samples(observation)
+        return np.asarray((samples.mean(0) if self.rule == "mean" else summary.vote_shares(samples)).argmax(-1)), state

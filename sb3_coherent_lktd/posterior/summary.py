@@ -1,0 +1,98 @@
+"""Intervals and votes from samples of the Q-values, and how far those samples can be trusted."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+#: The split R̂ above which the chain counts as drifting: the halves' means then lie about one standard deviation apart.
+MAX_SPLIT_RHAT = 1.25
+
+_DIAGNOSED_OBSERVATIONS = 128
+_MAX_NUMBERS = 2**21
+
+
+class PosteriorWarning(UserWarning):
+    """The ensemble does not support the interval that was asked for."""
+
+
+@dataclass(frozen=True)
+class QPosterior:
+    """What ``predict_q`` returns. Arrays are (batch, actions), with no batch axis for a single observation."""
+
+    mean: np.ndarray
+    std: np.ndarray
+    #: The ends of the central credible interval
+    lower: np.ndarray
+    upper: np.ndarray
+    #: The share of members whose greedy action each is (eq. 22)
+    votes: np.ndarray
+    #: (members, batch, actions), oldest first
+    samples: np.ndarray
+    level: float
+    #: How many independent samples the members are worth, at these observations
+    effective_size: float
+    #: 1 if the older and the newer half of the members agree, and more if not
+    split_rhat: float
+
+
+def summarize(samples: np.ndarray, level: float) -> QPosterior:
+    """Summarize samples of shape (members, batch, actions) or (members, actions), a few observations at a time."""
+    batched = samples.reshape(len(samples), -1, samples.shape[-1])
+    fields = np.empty((5, *batched.shape[1:]), dtype=samples.dtype)
+    rows = max(_MAX_NUMBERS // (len(samples) * samples.shape[-1]), 1)
+    for start in range(0, batched.shape[1], rows):
+        part = batched[:, start : start + rows].astype(np.float64)
+        lower, upper = np.quantile(part, [(1 - level) / 2, (1 + level) / 2], axis=0)
+        fields[:, start : start + rows] = part.mean(0), part.std(0), lower, upper, vote_shares(part)
+    series = batched[:, :: math.ceil(batched.shape[1] / _DIAGNOSED_OBSERVATIONS) or 1].reshape(len(samples), -1)
+    series = series[:, np.ptp(series, axis=0) > 0].astype(np.float64)
+    mean, std, lower, upper, votes = fields.reshape(5, *samples.shape[1:])
+    return QPosterior(mean, std, lower, upper, votes, samples, level, effective_size(series), split_rhat(series))
+
+
+def vote_shares(samples: np.ndarray) -> np.ndarray:
+    """Eq. 22, from (members, ..., actions) to (..., actions)."""
+    return (samples.argmax(-1)[..., None] == np.arange(samples.shape[-1])).mean(0)
+
+
+def effective_size(series: np.ndarray) -> float:
+    """Divide the length of (members, series) by the integrated autocorrelation, averaged over the series.
+
+    The sum ends at the first pair of lags that is not positive (Geyer, 1992, *Practical Markov Chain Monte Carlo*).
+    """
+    length = len(series)
+    if not series.size:
+        return 1.0
+    covariances = np.fft.irfft(np.abs(np.fft.rfft(series - series.mean(0), 2 * length, axis=0)) ** 2, axis=0)[:length]
+    pairs = (covariances / covariances[0]).mean(1)[: length // 2 * 2].reshape(-1, 2).sum(1)
+    return length / max(2 * float(pairs[np.minimum.accumulate(pairs) > 0].sum()) - 1, 1)
+
+
+def split_rhat(series: np.ndarray) -> float:
+    """Return the median of Gelman and Rubin's R̂ between the halves of (members, series), or NaN for too few members."""
+    half = len(series) // 2
+    if half < 4 or not series.size:
+        return math.nan
+    halves = np.stack([series[:half], series[-half:]])
+    within = np.maximum(halves.var(1, ddof=1).mean(0), np.finfo(np.float32).tiny)
+    return float(np.median(np.sqrt((half - 1) / half + halves.mean(1).var(0, ddof=1) / within)))
+
+
+def warn_if_unreliable(q: QPosterior, stacklevel: int) -> None:
+    """Warn unless the chain has settled, and each tail outside the interval holds one independent sample or more."""
+    if q.split_rhat > MAX_SPLIT_RHAT:
+        warnings.warn(
+            f"The chain is still drifting (split R-hat {q.split_rhat:.2f}), so the intervals show the course of training "
+            "and not a posterior. Train for longer.",
+            PosteriorWarning,
+            stacklevel=stacklevel + 1,
+        )
+    if q.effective_size < (needed := round(2 / (1 - q.level))):
+        warnings.warn(
+            f"The {len(q.samples)} members are worth {q.effective_size:.0f} independent samples, and `level`={q.level:g} "
+            f"needs {needed}. Train with a larger `ensemble_interval` or `ensemble_size`, or lower `level`.",
+            PosteriorWarning,
+            stacklevel=stacklevel + 1,
+        )
