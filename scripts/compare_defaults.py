@@ -6,66 +6,52 @@ python scripts/compare_defaults.py      # only print the table
 
 import argparse
 import itertools
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch as th
+from evaluations import Evaluations
 from result_files import append, grouped, print_table
-from stable_baselines3 import A2C, PPO
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3 import A2C, PPO, SAC
+from stable_baselines3.common.logger import KVWriter, Logger
 
-from sb3_coherent_lktd import CoherentA2C, CoherentPPO
+from sb3_coherent_lktd import CoherentA2C, CoherentPPO, CoherentSAC
 
-CLASSES = {cls.__name__: cls for cls in (PPO, CoherentPPO, A2C, CoherentA2C)}
+CLASSES = {cls.__name__: cls for cls in (PPO, CoherentPPO, A2C, CoherentA2C, SAC, CoherentSAC)}
 NETWORKS: dict[str, dict[str, Any]] = {
-    "tanh64": {},
-    "relu256": {"net_arch": [256, 256], "activation_fn": th.nn.ReLU},
+    "tanh64": {"net_arch": [64, 64], "activation_fn": th.nn.Tanh},  # the default of PPO and A2C
+    "relu256": {"net_arch": [256, 256], "activation_fn": th.nn.ReLU},  # the default of SAC
 }
 EVALUATIONS = 10
-EPISODES = 10
 
 
-class ShareRecorder(BaseCallback):
-    """Collect the coherent share that each rollout logs."""
+class ShareRecorder(KVWriter):
+    """Collect the coherent shares that are logged."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.shares: list[float] = []
 
-    def _on_step(self) -> bool:
-        return True
-
-    def _on_rollout_end(self) -> None:
-        self.shares.append(self.logger.name_to_value.get("rollout/coherent_share", 0.0))
+    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
+        self.shares.append(key_values.get("rollout/coherent_share", 0.0))
 
 
-def run(algo: str, env_id: str, network: str, seed: int, steps: int, **arguments: Any) -> dict[str, Any]:
-    """Train once, and return the evaluation curve and the mean coherent share."""
-    model = CLASSES[algo](
-        "MlpPolicy", gym.make(env_id), seed=seed, device="cpu", policy_kwargs=dict(NETWORKS[network]), **arguments
-    )
-    shares = ShareRecorder()
-    with tempfile.TemporaryDirectory() as folder:
-        evaluation = EvalCallback(
-            make_vec_env(env_id, n_envs=EPISODES, seed=10_000 + seed, env_kwargs={"render_mode": None}),
-            n_eval_episodes=EPISODES,
-            eval_freq=steps // EVALUATIONS,
-            log_path=folder,
-            verbose=0,
-        )
-        model.learn(steps, callback=[shares, evaluation])
+def run(algo: str, env_id: str, network: str, seed: int, steps: int) -> dict[str, Any]:
+    """Train once, and return the evaluation curve and the coherent share."""
+    model = CLASSES[algo]("MlpPolicy", gym.make(env_id), seed=seed, device="cpu", policy_kwargs=dict(NETWORKS[network]))
+    recorder, evaluations = ShareRecorder(), Evaluations(env_id, seed, interval=steps // EVALUATIONS)
+    model.set_logger(Logger(None, [recorder]))
+    model.learn(steps, evaluations, log_interval=1)
     return {
         "algo": algo,
         "env": env_id,
         "network": network,
         "seed": seed,
         "steps": steps,
-        "rewards": np.mean(evaluation.evaluations_results, axis=1).round(1).tolist(),
-        "share": round(float(np.mean(shares.shares)), 3),
+        "rewards": evaluations.rewards,
+        "share": round(float(np.mean(recorder.shares)), 3),
+        "last_share": round(recorder.shares[-1], 3),
     }
 
 

@@ -10,13 +10,21 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_coherent_lktd.coherent.a2c import CoherentA2C
 from sb3_coherent_lktd.coherent.ppo import CoherentPPO
+from sb3_coherent_lktd.coherent.sac import CoherentSAC
+from sb3_coherent_lktd.coherent.tqc import CoherentTQC
 from sb3_coherent_lktd.common.checks import StorageLimitError
+from sb3_coherent_lktd.lktd.dqn import LKTDDQN
+from sb3_coherent_lktd.lktd.sarsa import LKTDSARSA
 
 PACKAGE = "sb3_coherent_lktd"
 
 ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
     "coherent_a2c": CoherentA2C,
     "coherent_ppo": CoherentPPO,
+    "coherent_sac": CoherentSAC,
+    "coherent_tqc": CoherentTQC,
+    "lktd_dqn": LKTDDQN,
+    "lktd_sarsa": LKTDSARSA,
 }
 
 

@@ -1,4 +1,4 @@
-"""Optuna search spaces for the Zoo's ``-optimize``: the stock algorithm's own, and the coherent arguments."""
+"""Optuna search spaces for the Zoo's ``-optimize``: the stock algorithm's own, and our arguments."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ from optuna import Trial
 from rl_zoo3 import hyperparams_opt
 
 
-def _sample_noise(trial: Trial) -> dict[str, Any]:
+def _sample_noise(trial: Trial, action_std: tuple[float, float] = (0.1, 1.0)) -> dict[str, Any]:
     return {
         "beta": trial.suggest_float("beta", 0.002, 0.5, log=True),
         "weight_std_init": trial.suggest_float("weight_std_init", 0.01, 0.5, log=True),
-        "action_std_init": trial.suggest_float("action_std_init", 0.1, 1.0, log=True),
+        "action_std_init": trial.suggest_float("action_std_init", *action_std, log=True),
     }
 
 
@@ -25,6 +25,14 @@ def sample_coherent_a2c(trial: Trial, n_actions: int, n_envs: int, additional_ar
     return hyperparams_opt.sample_a2c_params(trial, n_actions, n_envs, additional_args) | _sample_noise(trial)
 
 
+def sample_coherent_sac(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    return hyperparams_opt.sample_sac_params(trial, n_actions, n_envs, additional_args) | _sample_noise(trial, (0.01, 0.1))
+
+
+def sample_coherent_tqc(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    return hyperparams_opt.sample_tqc_params(trial, n_actions, n_envs, additional_args) | _sample_noise(trial, (0.01, 0.1))
+
+
 def convert_coherent_ppo(sampled: dict[str, Any]) -> dict[str, Any]:
     return _lengthen_blocks(hyperparams_opt.convert_onpolicy_params(sampled))
 
@@ -34,6 +42,39 @@ def _lengthen_blocks(hyperparams: dict[str, Any]) -> dict[str, Any]:
     return hyperparams | {"batch_size": max(hyperparams["batch_size"], 32)}
 
 
-SAMPLERS = {"coherent_a2c": sample_coherent_a2c, "coherent_ppo": sample_coherent_ppo}
+def sample_lktd(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    hyperparams = _shrink_batch(hyperparams_opt.sample_dqn_params(trial, n_actions, n_envs, additional_args))
+    trial.set_user_attr("batch_size", hyperparams["batch_size"])
+    return hyperparams | {
+        "temperature": trial.suggest_float("temperature", 1e-6, 0.1, log=True),
+        "td_error_std": trial.suggest_float("td_error_std", 0.03, 10, log=True),
+        "prior_std": trial.suggest_float("prior_std", 1, 50, log=True),
+    }
+
+
+def convert_lktd(sampled: dict[str, Any]) -> dict[str, Any]:
+    return _shrink_batch(hyperparams_opt.convert_offpolicy_params(sampled))
+
+
+def _shrink_batch(hyperparams: dict[str, Any]) -> dict[str, Any]:
+    """The Zoo tries batches of up to 2,048, and the Kalman analysis is cubic in the batch."""
+    return hyperparams | {"batch_size": min(hyperparams["batch_size"], 256)}
+
+
+SAMPLERS = {
+    "coherent_a2c": sample_coherent_a2c,
+    "coherent_ppo": sample_coherent_ppo,
+    "coherent_sac": sample_coherent_sac,
+    "coherent_tqc": sample_coherent_tqc,
+    "lktd_dqn": sample_lktd,
+    "lktd_sarsa": sample_lktd,
+}
 #: These turn a stored trial's parameters into hyperparameters, for ``--trial-id``.
-CONVERTERS = {"coherent_a2c": hyperparams_opt.convert_onpolicy_params, "coherent_ppo": convert_coherent_ppo}
+CONVERTERS = {
+    "coherent_a2c": hyperparams_opt.convert_onpolicy_params,
+    "coherent_ppo": convert_coherent_ppo,
+    "coherent_sac": hyperparams_opt.convert_offpolicy_params,
+    "coherent_tqc": hyperparams_opt.convert_offpolicy_params,
+    "lktd_dqn": convert_lktd,
+    "lktd_sarsa": convert_lktd,
+}

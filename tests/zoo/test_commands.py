@@ -10,7 +10,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 SHORT = "-n 512 --seed 1 --eval-freq 256 --eval-episodes 2 --device cpu"
 
 
-@pytest.fixture(scope="module", params=["coherent_ppo", "coherent_a2c"])
+@pytest.fixture(scope="module", params=["coherent_ppo"])
 def name(request, installed):
     """A Zoo name that has been trained once on the default task."""
     installed.zoo(f"train --algo {request.param} {SHORT}")

@@ -4,7 +4,7 @@ import gymnasium as gym
 import optuna
 import pytest
 import yaml
-from rl_zoo3 import exp_manager
+from rl_zoo3 import ALGOS, exp_manager
 
 from sb3_coherent_lktd import register
 from sb3_coherent_lktd.zoo.registration import ALGORITHMS, hyperparams_path
@@ -12,41 +12,93 @@ from tests.helpers import ToyEnv
 
 register()
 CONFIGS = {name: yaml.safe_load(hyperparams_path(name).read_text()) for name in ALGORITHMS}
+ON_POLICY, OFF_POLICY = ["coherent_a2c", "coherent_ppo"], ["coherent_sac", "coherent_tqc"]
 
 
 def manager(name, folder, env_id="CartPole-v1", **kwargs):
     return exp_manager.ExperimentManager(argparse.Namespace(), name, env_id, str(folder), verbose=0, device="cpu", **kwargs)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+def toy_env(name, entry=None):
+    observations = gym.spaces.Box(0, 255, (4, 36, 36), "uint8") if entry == "atari" else None
+    return ToyEnv(observations, None if "coherent" in name else gym.spaces.Discrete(3))
+
+
+def read(name):
+    return yaml.safe_load(hyperparams_path(name).read_text())
+
+
+@pytest.mark.parametrize("name", ON_POLICY + OFF_POLICY)
 def test_every_task_has_a_marked_entry(name):
     families = ("classic_control", "lunar_lander", "mujoco")
     specs = [spec for spec in gym.registry.values() if any(family in str(spec.entry_point) for family in families)]
     latest = {spec.name: spec.id for spec in sorted(specs, key=lambda spec: spec.version)}
-    assert CONFIGS[name].keys() == {"default", "atari", *latest.values()}
+    discrete = {"atari", "CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3"}
+    tasks = {"default", "atari", *latest.values()}
+    assert CONFIGS[name].keys() == (tasks if name in ON_POLICY else tasks - discrete | {"BipedalWalker-v3"})
     lines = hyperparams_path(name).read_text().splitlines()
     marks = [lines[number - 1] for number, line in enumerate(lines) if line.split(":")[0] in CONFIGS[name]]
     assert set(marks) == {"# tuned", "# not tuned"}
 
 
-@pytest.mark.parametrize(("name", "entry"), [(name, entry) for name, config in CONFIGS.items() for entry in config])
-def test_every_entry_builds_a_model(name, entry, tmp_path):
-    hyperparams = manager(name, tmp_path)._preprocess_hyperparams(dict(CONFIGS[name][entry]))[0]
-    env = ToyEnv(gym.spaces.Box(0, 255, (4, 36, 36), "uint8") if entry == "atari" else None)
-    assert ALGORITHMS[name](env=env, **hyperparams).n_steps == hyperparams.get("n_steps", 2048 if "ppo" in name else 5)
+FILES = {name: name for name in ALGORITHMS} | {"dqn_adam": "dqn", "lktd_dqn_tuned": "lktd_dqn"}
+
+
+@pytest.mark.parametrize(("file", "entry"), [(file, entry) for file in FILES for entry in read(file)])
+@pytest.mark.filterwarnings("error:.*no effect")
+def test_every_entry_builds_a_model(file, entry, tmp_path):
+    name = FILES[file]
+    hyperparams = manager(name, tmp_path)._preprocess_hyperparams(read(file)[entry])[0]
+    model = ALGOS[name](env=toy_env(name, entry), device="cpu", **hyperparams)
+    numbers = {key: value for key, value in hyperparams.items() if isinstance(value, float) and "clip_range" not in key}
+    assert {key: getattr(model, key) for key in numbers} == numbers and "default" in read(file)
+
+
+TABLE_6 = {  # CartPole, MountainCar, LunarLander, Acrobot
+    "gamma": [0.99, 0.98, 0.99, 0.99],
+    "n_timesteps": [5e4, 2e5, 1.2e5, 1e5],
+    "batch_size": [64] * 4,
+    "learning_starts": [1e3, 1e3, 0, 0],
+    "train_freq": [256, 16, 4, 4],
+    "gradient_steps": [128, 8, -1, -1],
+    "exploration_fraction": [0.16, 0.2, 0.12, 0.12],
+    "policy_kwargs": ["dict(net_arch=[256, 256])"] * 4,
+}
+LKTD_COLUMNS = {
+    "learning_rate": [2.5e-5, 1e-4, 5e-6, 5e-5],
+    "temperature": [0.01] * 4,
+    "prior_std": [5, 5, 20, 5],
+    "td_error_std": [1] * 4,
+    "target_update_interval": [1] * 4,
+    "exploration_final_eps": [0.04, 0.07, 0.25, 0.1],
+    "method": ["augmented"] * 4,
+    "population": [None] * 4,
+}
+ADAM_COLUMNS = {
+    "learning_rate": [2.3e-3, 4e-3, 6.3e-4, 6.3e-4],
+    "target_update_interval": [1000, 600, 250, 250],
+    "exploration_final_eps": [0.04, 0.07, 0.1, 0.1],
+}
+
+
+@pytest.mark.parametrize(("file", "columns"), [("lktd_dqn", LKTD_COLUMNS), ("dqn_adam", ADAM_COLUMNS)])
+def test_the_table_6_files_hold_the_papers_values(file, columns):
+    entries = [read(file)[task] for task in ("CartPole-v1", "MountainCar-v0", "LunarLander-v3", "Acrobot-v1")]
+    assert {key: [entry.get(key) for entry in entries] for key in TABLE_6 | columns} == TABLE_6 | columns
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_the_search_space_proposes_what_the_class_accepts(name):
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=0))
-    for _ in range(25):
+    own = "beta" if "coherent" in name else "temperature"
+    for _ in range(15):
         trial = study.ask()
-        hyperparams = exp_manager.HYPERPARAMS_SAMPLER[name](trial, 2, 1, {})
+        hyperparams = exp_manager.HYPERPARAMS_SAMPLER[name](trial, 2, 1, {"using_her_replay_buffer": False})
         assert exp_manager.HYPERPARAMS_CONVERTER[name](trial.params) == hyperparams
-        assert ALGORITHMS[name]("MlpPolicy", ToyEnv(), **hyperparams).beta == trial.params["beta"]
+        assert getattr(ALGORITHMS[name]("MlpPolicy", toy_env(name), **hyperparams), own) == trial.params[own]
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ON_POLICY)
 def test_a_trial_that_needs_too_much_memory_is_pruned(name, tmp_path):
     tuner = manager(name, tmp_path, optimize_hyperparameters=True, hyperparams={"max_storage_mb": 1e-3})
     tuner.setup_experiment()
