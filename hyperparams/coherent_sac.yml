@@ -35,14 +35,16 @@ Pendulum-v1:
 # tuned
 LunarLanderContinuous-v3:
   policy: MlpPolicy
-  n_timesteps: !!float 2e5
+  n_timesteps: !!float 3e5
   n_envs: 4
   learning_rate: !!float 1e-3
   learning_starts: 4000
-  tau: 0.02
-  n_steps: 3
+  batch_size: 128
+  tau: 0.03
+  gamma: 0.995
+  n_steps: 10
   ent_coef: auto_0.3
-  beta: 0.1
+  beta: 0.3
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 # not tuned

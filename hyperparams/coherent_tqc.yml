@@ -1,5 +1,5 @@
 # Each entry is marked:
-#   tuned      chosen by runs of coherent_tqc. docs/results.md has the figures.
+#   tuned      chosen by runs of coherent_sac. docs/results.md has the figures.
 #   not tuned  RL Zoo's settings for tqc (on MuJoCo, those for the task's older version), less gSDE, with the default noise.
 
 # not tuned

@@ -24,7 +24,7 @@ sb3_coherent_lktd/IndoorEscape-v0:
   exploration_final_eps: 0.5
   ensemble_size: 1000
   ensemble_interval: 6
-  learning_rate: !!float 2e-3
-  temperature: 0.01
+  learning_rate: !!float 1.2e-3
+  temperature: 0.003
   prior_std: 5
   td_error_std: 0.6

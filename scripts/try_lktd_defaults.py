@@ -1,12 +1,14 @@
 """Train an LKTD class with its defaults, on rewards of any scale, and append the result to a JSON-lines file.
 
 python scripts/try_lktd_defaults.py --envs CartPole-v1 Acrobot-v1
-python scripts/try_lktd_defaults.py --envs Acrobot-v1 --reward-scale 0.01 --arguments "{td_error_std: 0.01}"
+python scripts/try_lktd_defaults.py --envs Acrobot-v1 --reward-scale 0.01 --arguments "{td_error_std: 0.04}"
 python scripts/try_lktd_defaults.py      # only print the table
 """
 
 import argparse
+import contextlib
 import itertools
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -29,8 +31,9 @@ def run(algo: str, env_id: str, seed: int, steps: int, reward_scale: float, argu
     env = gym.wrappers.TransformReward(gym.make(env_id), lambda reward: reward_scale * reward)
     model = CLASSES[algo]("MlpPolicy", env, seed=seed, device="cpu", **yaml.safe_load(arguments) or {})
     evaluations = Evaluations(env_id, seed, interval=5000, logs=["train/td_error_std", "train/drift_to_noise"])
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, contextlib.suppress(ValueError):  # Divergence is a result.
         model.learn(steps, evaluations)
+    advice = re.search(r"Pass `td_error_std`=([^,]+)", " ".join(str(warning.message) for warning in caught))
     return {
         "algo": algo,
         "env": env_id,
@@ -40,7 +43,8 @@ def run(algo: str, env_id: str, seed: int, steps: int, reward_scale: float, argu
         "steps": steps,
         "rewards": evaluations.rewards,
         "logs": evaluations.logs,
-        "warned": any("td_error_std" in str(warning.message) for warning in caught),
+        "advice": advice and float(advice[1]),
+        "diverged": model.num_timesteps < steps,
     }
 
 
@@ -48,11 +52,17 @@ def report(path: Path) -> None:
     """Print one row for each setting, and in each cell one figure for each seed."""
     rows = []
     for key, runs in grouped(path, "env", "algo", "reward_scale", "arguments").items():
-        columns = [
-            [f"{summary(run['rewards']):.0f}" for run in runs] for summary in (max, np.mean, lambda rewards: rewards[-1])
+        cells = [
+            [
+                f"{max(run['rewards'], default=np.nan):.0f}",
+                "diverged" if run["diverged"] else f"{np.mean(run['rewards']):.0f}",
+                "diverged" if run["diverged"] else f"{run['rewards'][-1]:.0f}",
+                f"{run['advice']:g}" if run["advice"] else "none",
+            ]
+            for run in runs
         ]
-        rows.append([*key, *map(", ".join, columns), sum(run["warned"] for run in runs)])
-    print_table(["Task", "Class", "Rewards times", "Arguments", "Best", "Mean over the run", "Last", "Warned"], rows)
+        rows.append([*key, *map(", ".join, zip(*cells, strict=True))])
+    print_table(["Task", "Class", "Rewards times", "Arguments", "Best", "Mean over the run", "Last", "Advised"], rows)
 
 
 def main() -> None:

@@ -21,6 +21,8 @@ def first_choices(space: spaces.Space) -> list[int]:
 
 def to_env_action(gaussian: th.Tensor, space: spaces.Space) -> th.Tensor:
     """Map (batch, entries) to (batch, *space.shape). SB3 clips Box actions later."""
+    if isinstance(space, spaces.Box) and len(space.shape) == 1:
+        return gaussian
     actions = gaussian
     if isinstance(space, spaces.MultiBinary):
         actions = (gaussian > 0).to(gaussian.dtype)

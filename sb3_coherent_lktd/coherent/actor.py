@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch as th
+from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.sac.policies import LOG_STD_MAX, Actor
 from torch import nn
@@ -24,6 +25,13 @@ MAX_VARIANCE = math.exp(2 * LOG_STD_MAX)
 
 #: Takes the features, and the standard deviations of the weights and of the actions. Returns each action's noise.
 Draw = Callable[[th.Tensor, th.Tensor, th.Tensor], th.Tensor]
+
+
+class _Squashed(SquashedDiagGaussianDistribution):
+    def proba_distribution(self, mean_actions: th.Tensor, log_std: th.Tensor) -> "_Squashed":
+        """Spare torch's checks of the arguments. The algorithms check the gradients, and say what was not finite."""
+        self.distribution = th.distributions.Normal(mean_actions, log_std.exp(), validate_args=False)
+        return self
 
 
 class CoherentActor(Actor):
@@ -56,6 +64,7 @@ class CoherentActor(Actor):
 
         assert isinstance(self.mu, nn.Linear)
         n_actions, n_features = self.mu.weight.shape
+        self.action_dist = _Squashed(n_actions)  # type: ignore[assignment]
         weight_std = read_argument("weight_std_init", weight_std_init)
         stds = [weight_std or DEFAULT_WEIGHT_STD / math.sqrt(n_features)] * n_features + [weight_std or DEFAULT_BIAS_STD]
         self.weight_log_std = nn.Parameter(th.tensor(stds).log().repeat(n_actions, 1))

@@ -120,7 +120,7 @@ class CoherentAlgorithm(BaseAlgorithm):
 
         def check(optimizer: th.optim.Optimizer, *_: Any) -> None:
             gradients = [item.grad for group in optimizer.param_groups for item in group["params"] if item.grad is not None]
-            checks.check_finite("loss or gradient", sum(th.vdot(flat := item.reshape(-1), flat).item() for item in gradients))
+            checks.check_finite("loss or gradient", th.stack(th._foreach_norm(gradients)).sum().item())
 
         with contextlib.ExitStack() as hooks:
             for optimizer in filter(None, optimizers):

@@ -1,5 +1,6 @@
 """Rollout buffers that hand out whole blocks of consecutive steps, each with its forward message."""
 
+import functools
 import itertools
 import math
 from collections.abc import Generator
@@ -10,7 +11,11 @@ import torch as th
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_coherent_lktd.core.filter import Message, filter_sequences, working_dtype
+from sb3_coherent_lktd.core.chain import with_bias
+from sb3_coherent_lktd.core.filter import CHUNK_LENGTH, Message, factorize, working_dtype
+
+#: The size in bytes above which a minibatch refers to each stored excess, and does not copy it.
+LARGE_MESSAGE = 2**19
 
 
 class Blocks(NamedTuple):
@@ -24,7 +29,8 @@ class Blocks(NamedTuple):
     steps: th.Tensor  # (steps,): each row's position in the flattened (blocks, length) grid
     gaussian_actions: th.Tensor  # (blocks, length, actions)
     restarts: th.Tensor  # (blocks, length)
-    message: Message  # one for each block
+    message_mean: th.Tensor  # one for each block
+    message_excess: th.Tensor | list[th.Tensor]
     critic_observations: PyTorchObs | None = None  # (steps, ...), if the critic has steps of its own
 
 
@@ -41,6 +47,16 @@ def block_edges(n_steps: int, sequence_length: int | None, batch_size: int | Non
         length = sequence_length
     n_blocks = math.ceil(n_steps / length)
     return np.arange(n_blocks + 1) * n_steps // n_blocks
+
+
+@functools.lru_cache(maxsize=4)
+def _layout(edges: tuple[int, ...], n_envs: int) -> tuple[np.ndarray, ...]:
+    """Return the step and the environment of each position in each block, and whether it is real and not padding."""
+    blocks, envs = np.divmod(np.arange((len(edges) - 1) * n_envs)[:, None], n_envs)
+    starts, stops = np.take(edges, blocks), np.take(edges, blocks + 1)
+    times = starts + np.arange((stops - starts).max())
+    # Padding comes last in its block, where it cannot change the marginal of a real step.
+    return *np.broadcast_arrays(np.minimum(times, stops - 1), envs), times < stops
 
 
 class CoherentRolloutBuffer(RolloutBuffer):
@@ -64,7 +80,7 @@ class CoherentRolloutBuffer(RolloutBuffer):
         super().reset()
         self.messages = None
 
-    @th.no_grad()
+    @th.inference_mode()
     def compute_log_probs(
         self,
         features: th.Tensor,
@@ -91,16 +107,22 @@ class CoherentRolloutBuffer(RolloutBuffer):
         shape = ((len(edges) - 1) * self.n_envs, *weight_std.shape)
         self.messages = Message(features.new_empty(shape, dtype=dtype), features.new_empty(*shape, shape[-1], dtype=dtype))
 
-        sequences = [x.transpose(0, 1) for x in (features, gaussian_actions - means, restarts)]
-        for block, (start, stop) in enumerate(itertools.pairwise(edges)):
-            stored = Message(*(part[block * self.n_envs : (block + 1) * self.n_envs] for part in self.messages))
-            stored.mean[:], stored.excess[:] = (0, 0) if message is None else message
-            block_features, residuals, block_restarts = (x[:, start:stop] for x in sequences)
-            marginal, message = filter_sequences(
-                block_features, residuals, block_restarts, weight_std, action_std, beta, stored
-            )
-            self.log_probs[start:stop] = marginal.log_prob().T.cpu().numpy()
-        assert message is not None
+        means_by_block, excesses_by_block = (part.split(self.n_envs) for part in self.messages)
+        first = Message(means_by_block[0], excesses_by_block[0])
+        first.mean[:], first.excess[:] = message or (0, 0)
+        message = first
+
+        inputs, residuals = (x.transpose(0, 1).to(dtype) for x in (with_bias(features), gaussian_actions - means))
+        stds, restarts = (weight_std.to(dtype), action_std.to(dtype)), restarts.T
+        for block, (begin, end) in enumerate(itertools.pairwise(edges.tolist()), start=1):
+            for start in range(begin, end, CHUNK_LENGTH):
+                steps = slice(start, min(start + CHUNK_LENGTH, end))
+                factors = factorize(inputs[:, steps], residuals[:, steps], restarts[:, steps], *stds, beta, *message)
+                self.log_probs[steps] = factors.marginal().log_prob().T.cpu().numpy()
+                is_stored = steps.stop == end and block < len(means_by_block)
+                message = factors.next_message(message, out=excesses_by_block[block] if is_stored else None)
+                if is_stored:
+                    means_by_block[block].copy_(message.mean)
         return message
 
     def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
@@ -118,7 +140,7 @@ class CoherentRolloutBuffer(RolloutBuffer):
         normalize = self.normalize_advantage and n_steps > 1
         mean, std = (float(self.advantages.mean()), float(self.advantages.std(ddof=1))) if normalize else (0, 1)
         # Evenly, so that no gradient step rests on a few blocks that were left over.
-        for chosen in np.array_split(order, n_batches):
+        for chosen in np.array_split(order, n_batches) if n_batches > 1 else [order]:
             samples = self._get_blocks(chosen)
             if normalize:
                 samples = samples._replace(advantages=(samples.advantages - mean) / (std + 1e-8))
@@ -135,24 +157,26 @@ class CoherentRolloutBuffer(RolloutBuffer):
 
     def _get_blocks(self, chosen: np.ndarray) -> Any:
         assert self.messages is not None
-        blocks, envs = np.divmod(chosen[:, None], self.n_envs)
-        starts, stops = self.edges[blocks], self.edges[blocks + 1]
-        times = starts + np.arange((stops - starts).max())
-        real = times < stops
-        # Padding comes last in its block, where it cannot change the marginal of a real step.
-        times, envs = np.broadcast_arrays(np.minimum(times, stops - 1), envs)
+        times, envs, real = (part[chosen] for part in _layout(tuple(self.edges.tolist()), self.n_envs))
         samples = self._get_steps(times[real], envs[real])
-
-        rows = real.cumsum().reshape(real.shape) - 1
-        grid = self.to_torch(times * self.n_envs + envs, copy=False)
-        which = self.to_torch(chosen, copy=False)
+        if len(self.edges) == 2 and len(chosen) == self.n_envs == 1:  # A2C's usual case, which needs no indexing
+            steps = th.arange(self.buffer_size, device=self.device)
+            whole = self.gaussian_actions.transpose(0, 1), self.restarts.T, *self.messages
+            return samples._replace(observations=Blocks(samples.observations, steps.unsqueeze(0), steps, *whole))
+        grid, which, rows, steps = (
+            th.from_numpy(index).to(self.device)
+            for index in (times * self.n_envs + envs, chosen, real.cumsum().reshape(real.shape) - 1, np.flatnonzero(real))
+        )
+        mean, excess = self.messages
+        is_large = excess.nbytes > LARGE_MESSAGE * len(excess)
         context = Blocks(
             samples.observations,
-            rows=self.to_torch(rows, copy=False),
-            steps=self.to_torch(np.flatnonzero(real), copy=False),
+            rows,
+            steps,
             gaussian_actions=self.gaussian_actions.flatten(0, 1)[grid],
-            restarts=self.restarts.flatten()[grid],
-            message=Message(*(part.index_select(0, which) for part in self.messages)),
+            restarts=self.restarts.take(grid),
+            message_mean=mean.index_select(0, which),
+            message_excess=[excess[index] for index in chosen] if is_large else excess.index_select(0, which),
         )
         return samples._replace(observations=context)
 

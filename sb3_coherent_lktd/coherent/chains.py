@@ -22,6 +22,7 @@ class TrainingChain:
         # Hashed, because the global generator has this seed too, and the noise would repeat the initial weights.
         self.generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
 
+    @th.inference_mode()
     def step(
         self, features: th.Tensor, weight_std: th.Tensor, action_std: th.Tensor, beta: float, restart: np.ndarray
     ) -> th.Tensor:
@@ -33,7 +34,8 @@ class TrainingChain:
         """
         if self.noise is None or len(self.noise) != len(features):
             self.noise = features.new_zeros(len(features), *weight_std.shape)
-        self.noise = chain.advance(self.noise, beta, th.as_tensor(restart, device=features.device), self.generator)
+        restarts = th.as_tensor(restart, device=features.device) if restart.any() else None
+        self.noise = chain.advance(self.noise, beta, restarts, self.generator)
         return chain.action_noise(features, self.noise, weight_std, action_std, self.generator)
 
 

@@ -1,5 +1,6 @@
 """Coherent acting inside SB3's own ``collect_rollouts``."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import PyTorchObs
 
+from sb3_coherent_lktd.coherent.actions import to_env_action
 from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer
 from sb3_coherent_lktd.coherent.chains import TrainingChain
 from sb3_coherent_lktd.coherent.logs import ExplorationLog
@@ -48,29 +51,37 @@ class RolloutCollector(BaseCallback):
     def acting(self) -> Iterator[None]:
         """Enclose the rollout, however it ends."""
         check_finite("observation", self.model._last_obs)
-        # Made here and not by a decorator, which would load the compiler when the package is imported.
-        self._act = th.compiler.disable(self._draw)
+        # Not by a decorator, which would load the compiler when the package is imported.
+        self._act = self._draw if self.policy.is_plain else th.compiler.disable(self._draw)
         try:
             yield
         finally:
-            self.policy.next_action = None
+            self._offer(None)
             # Both refer back to this object, and such cycles would keep its message alive for many rollouts.
             del self._act
             self.locals.clear()
 
-    def _draw(self, features: th.Tensor, mean: th.Tensor) -> th.Tensor:
+    def _draw(self, obs: PyTorchObs) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        self._offer(None)
+        features, mean, values = self.policy.networks(obs)
         restart = np.array(self.model._last_episode_starts, dtype=bool)
-        restart |= self.message is None and not self._steps
+        if self.message is None and not self._steps:
+            restart[:] = True
         gaussian = mean + self.chain.step(features, self._weight_std, self._action_std, self.policy.beta, restart)
         # With no hidden layer the features share their memory with an observation that the environment may reuse.
         self._steps.append((features.clone(), mean, gaussian))
         self._restarts.append(restart)
-        return gaussian
+        return to_env_action(gaussian, self.policy.action_space), values, self._unknown
+
+    def _offer(self, forward: Any) -> None:
+        """Write past a module's slow ``__setattr__``, and past the wrapper of ``torch.compile``."""
+        vars(self.policy._modules.get("_orig_mod", self.policy))["next_forward"] = forward
 
     def _on_rollout_start(self) -> None:
         self.callback.on_rollout_start()
         self._weight_std, self._action_std = self.policy.weight_log_std.detach().exp(), self.policy.log_std.detach().exp()
-        self.policy.next_action = self._act
+        self._unknown = self._action_std.new_full((self.buffer.n_envs,), math.nan)
+        self._offer(self._act)
 
     def update_child_locals(self, locals_: dict[str, Any]) -> None:
         self.callback.update_locals(locals_ | {"callback": self.callback})
@@ -82,11 +93,11 @@ class RolloutCollector(BaseCallback):
                 check_finite("observation", info["terminal_observation"])
         check_finite("reward", self.locals["rewards"])
         go_on = self.callback.on_step()
-        self.policy.next_action = self._act
+        self._offer(self._act)
         return go_on
 
     def _on_rollout_end(self) -> None:
-        self.policy.next_action = None
+        self._offer(None)
         features, means, gaussians = (th.stack(part) for part in zip(*self._steps, strict=True))
         restarts = th.as_tensor(np.stack(self._restarts), device=features.device)
         self.message = self.buffer.compute_log_probs(
@@ -100,13 +111,8 @@ class RolloutCollector(BaseCallback):
             self.edges,
             self.message,
         )
-        action_std = self._action_std.cpu().numpy()
-        self.log.update(
-            gaussians.cpu().numpy(),
-            (gaussians - means).cpu().numpy(),
-            coherent_variance(features, self._weight_std).cpu().numpy(),
-            action_std**2,
-            self.buffer.episode_starts > 0,
-        )
-        self.log.record(self.logger, self._weight_std.cpu().numpy(), action_std)
+        actions, weight_std, action_std = (x.cpu().numpy() for x in (gaussians, self._weight_std, self._action_std))
+        variance = coherent_variance(features, self._weight_std).cpu().numpy()
+        self.log.update(actions, actions - means.cpu().numpy(), variance, action_std**2, self.buffer.episode_starts > 0)
+        self.log.record(self.logger, weight_std, action_std)
         self.callback.on_rollout_end()

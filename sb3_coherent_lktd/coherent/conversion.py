@@ -126,7 +126,8 @@ def _convert(cls: type[Model], source: Any, dropped: list[str], changes: dict[st
         raise ValueError(f"Stock policies ignore the `start` of {source.action_space}, so the actions would change.")
     arguments = _arguments(cls, source, dropped, changes)
     seed = arguments.pop("seed")
-    model = cls(**arguments | {"_init_setup_model": False})
+    arguments["_init_setup_model"] = False
+    model = cls(**arguments)
     if model.env is None:
         model.observation_space, model.action_space, model.n_envs = (
             source.observation_space,

@@ -14,7 +14,10 @@ class ExplorationLog:
     """
 
     def __init__(self, action_space: spaces.Space) -> None:
-        self.action_space = action_space
+        self._range = None
+        if isinstance(action_space, spaces.Box):
+            low, high = action_space.low.ravel(), action_space.high.ravel()
+            self._range = low, high, np.where(high > low, high - low, 1)
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._last_step: np.ndarray | None = None
 
@@ -41,31 +44,34 @@ class ExplorationLog:
         self._sums["steps"] += variance.size
         self._sums["share"] += float((coherent_variance / variance).sum())
 
-        steps = np.stack([noise / np.sqrt(variance), self._within_range(actions)], axis=2)
-        paired = ~episode_starts
-        if self._last_step is None or self._last_step.shape != steps[:1].shape:
-            self._last_step, paired[0] = steps[:1], False
-        before, after = np.concatenate([self._last_step, steps[:-1]])[paired], steps[paired]
-        self._last_step = steps[-1:]
+        # Each step's standardized noise and its action, after those of the step before these
+        steps = np.empty((len(noise) + 1, noise.shape[1], 2, noise.shape[2]))
+        steps[1:, :, 0], steps[1:, :, 1], paired = noise / np.sqrt(variance), self._within_range(actions), ~episode_starts
+        if self._last_step is None or self._last_step.shape != steps.shape[1:]:
+            paired[0] = False
+        else:
+            steps[0] = self._last_step
+        self._last_step, before, after = steps[-1], steps[:-1][paired], steps[1:][paired]
 
-        self._sums["pairs"] += after[:, 0].size
-        self._sums["product"] += float((before[:, 0] * after[:, 0]).sum())
-        self._sums["square"] += float((before[:, 0] ** 2 + after[:, 0] ** 2).sum()) / 2
-        self._sums["change"] += float(np.square(after[:, 1] - before[:, 1]).sum())
+        first, second, change = before[:, 0].ravel(), after[:, 0].ravel(), (after[:, 1] - before[:, 1]).ravel()
+        self._sums["pairs"] += len(first)
+        self._sums["product"] += float(first @ second)
+        self._sums["square"] += float(first @ first + second @ second) / 2
+        self._sums["change"] += float(change @ change)
 
     def record(self, logger: Logger, weight_std: np.ndarray, action_std: np.ndarray) -> None:
-        logger.record("rollout/weight_std", float(weight_std.mean()))
-        logger.record("rollout/action_std", float(action_std.mean()))
+        logger.record("rollout/weight_std", float(weight_std.sum()) / weight_std.size)
+        logger.record("rollout/action_std", float(action_std.sum()) / action_std.size)
         if self._sums["steps"] > 0:
             logger.record("rollout/coherent_share", self._sums["share"] / self._sums["steps"])
         if self._sums["square"] > 0:
             logger.record("rollout/noise_autocorrelation", self._sums["product"] / self._sums["square"])
-        if self._sums["pairs"] > 0 and isinstance(self.action_space, spaces.Box):
+        if self._sums["pairs"] > 0 and self._range is not None:
             logger.record("rollout/continuity_cost", self._sums["change"] / self._sums["pairs"])
 
     def _within_range(self, actions: np.ndarray) -> np.ndarray:
         """Express the actions that a Box environment received in units of its range."""
-        if not isinstance(self.action_space, spaces.Box):
+        if self._range is None:
             return actions
-        low, high = self.action_space.low.ravel(), self.action_space.high.ravel()
-        return np.clip(actions, low, high) / np.where(high > low, high - low, 1)
+        low, high, width = self._range
+        return np.minimum(np.maximum(actions, low), high) / width

@@ -60,6 +60,7 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
 
         with self._actor.acting(draw):
             actions, buffer_actions = super()._sample_action(learning_starts, action_noise, n_envs)
+        checks.check_finite("action", actions)
         self._chain_acted, self._updated = bool(drawn), False
         if drawn:  # The warm-up's actions are uniform.
             noise, coherent, independent = (part.cpu().numpy()[None] for part in drawn)

@@ -1,9 +1,10 @@
 """Actor-critic policies whose last layer drifts along a Markov chain."""
 
+import contextlib
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,16 +12,23 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import (
+    BaseFeaturesExtractor,
+    CombinedExtractor,
+    FlattenExtractor,
+    NatureCNN,
+)
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
 from sb3_coherent_lktd.coherent.actions import gaussian_size, to_env_action
 from sb3_coherent_lktd.coherent.buffers import Blocks
 from sb3_coherent_lktd.coherent.chains import advance_state
+from sb3_coherent_lktd.coherent.shortcuts import PlainNetworks
 from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.common.plain_mlp import set_mode
 from sb3_coherent_lktd.core import chain
-from sb3_coherent_lktd.core.filter import filter_sequences
+from sb3_coherent_lktd.core.block import block_likelihood
 
 #: The arguments that the algorithms pass on to the policy, and how each is read.
 POLICY_ARGUMENTS: dict[str, checks.Reader[Any]] = {
@@ -84,6 +92,7 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
     action_dist: DiagGaussianDistribution
     log_std: nn.Parameter  # (actions,)
     weight_log_std: nn.Parameter  # (actions, features + 1), bias last
+    _plain: PlainNetworks | None = None
 
     def __init__(
         self,
@@ -109,9 +118,8 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
         kwargs["log_std_init"] = resolve_log_std_init(
             read_argument("action_std_init", action_std_init), kwargs.get("log_std_init")
         )
-        #: Maps the features and the mean action to the Gaussian action of the next ``forward``, and of that one only.
-        #: This is how the training chain reaches the call that SB3's collection loop makes.
-        self.next_action: Callable[[th.Tensor, th.Tensor], th.Tensor] | None = None
+        #: Answers the next ``forward`` alone. This is how the training chain reaches SB3's collection loop.
+        self.next_forward: Callable[[PyTorchObs], tuple[th.Tensor, th.Tensor, th.Tensor]] | None = None
         super().__init__(**kwargs)
         self.learn_action_std = read_argument("learn_action_std", learn_action_std, True)
 
@@ -176,16 +184,45 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
         SB3's collection loop gets the training chain's actions, and NaN in place of their log-probabilities, which
         are computed when the rollout ends. Any other caller gets the distribution with no history.
         """
+        if self.next_forward is not None:
+            return self.next_forward(obs)
         features, values = self._features_and_values(obs)
-        if self.next_action is not None:
-            act, self.next_action = self.next_action, None
-            gaussian = act(features, self.action_net(features))
-            log_prob = values.new_full((len(values),), math.nan)
+        distribution = self._get_action_dist_from_latent(features)
+        gaussian = distribution.get_actions(deterministic=deterministic)
+        return to_env_action(gaussian, self.action_space), values, distribution.log_prob(gaussian)
+
+    def networks(self, obs: PyTorchObs, critic_obs: PyTorchObs | None = None) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        """Return the last features, the mean actions and the values, the latter of other observations if there are any."""
+        if plain := self._plain:
+            return *plain.features_and_means(obs), plain.values(obs if critic_obs is None else critic_obs)
+        if critic_obs is None:
+            features, values = self._features_and_values(obs)
         else:
-            distribution = self._get_action_dist_from_latent(features)
-            gaussian = distribution.get_actions(deterministic=deterministic)
-            log_prob = distribution.log_prob(gaussian)
-        return to_env_action(gaussian, self.action_space), values, log_prob
+            features, values = self._actor_features(obs), self.predict_values(critic_obs)
+        return features, self.action_net(features), values
+
+    def predict_values(self, obs: PyTorchObs) -> th.Tensor:
+        return self._plain.values(obs) if self._plain else super().predict_values(obs)
+
+    def set_training_mode(self, mode: bool) -> None:
+        set_mode(self, mode)
+
+    @contextlib.contextmanager
+    def shortcuts(self, plain: PlainNetworks | None) -> Iterator[None]:
+        """Call these views, if there are any, in place of the modules."""
+        vars(self)["_plain"] = plain
+        try:
+            yield
+        finally:
+            vars(self)["_plain"] = None
+
+    @property
+    def is_plain(self) -> bool:
+        return self._plain is not None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that a callback makes takes no part in the rollout."""
+        return vars(self) | {"_plain": None, "next_forward": None}
 
     def evaluate_actions(self, obs: PyTorchObs | Blocks, actions: th.Tensor) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
         """Return the values, and the log-probabilities and entropies of the marginal given the history (eq. 19).
@@ -196,21 +233,22 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
         if not isinstance(obs, Blocks):
             self._check_no_history_is_usable()
             return super().evaluate_actions(obs, actions)
-        if obs.critic_observations is None:
-            features, values = self._features_and_values(obs.observations)
-        else:
-            features, values = self._actor_features(obs.observations), self.predict_values(obs.critic_observations)
-        marginal, _ = filter_sequences(
-            self._noise_features(features)[obs.rows],
-            obs.gaussian_actions - self.action_net(features)[obs.rows],
-            obs.restarts,
-            self.weight_log_std.exp(),
-            self.log_std.exp(),
-            self.beta,
-            obs.message,
-            next_message=False,
+        features, means, values = self.networks(obs.observations, obs.critic_observations)
+        is_padded = obs.rows.numel() > len(features)
+        noise_features, means = (
+            x[obs.rows] if is_padded else x.reshape(*obs.rows.shape, -1) for x in (self._noise_features(features), means)
         )
-        log_prob, entropy = (x.flatten()[obs.steps].to(values.dtype) for x in (marginal.log_prob(), marginal.entropy()))
+        results = block_likelihood(
+            noise_features,
+            obs.gaussian_actions - means,
+            obs.restarts,
+            self.weight_log_std,
+            self.log_std,
+            self.beta,
+            obs.message_mean,
+            obs.message_excess,
+        )
+        log_prob, entropy = (x.take(obs.steps) if is_padded else x.flatten() for x in results)
         return values, log_prob, entropy
 
     def _check_no_history_is_usable(self) -> None:

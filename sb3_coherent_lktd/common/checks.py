@@ -120,10 +120,15 @@ def check_storage(what: str, size: int, max_storage_mb: float, remedy: str) -> N
         )
 
 
+def _all_finite(values: Any) -> bool:
+    finite = np.isfinite(values)
+    return np.count_nonzero(finite) == finite.size  # several times as fast as `all` on a small array
+
+
 def check_finite(what: str, values: Any) -> None:
     """Stop the run if an array, or any in a dict of arrays, holds a NaN or an infinity."""
     if isinstance(values, dict):
         for key, array in values.items():
             check_finite(f"{what} (key {key!r})", array)
-    elif not (math.isfinite(values) if isinstance(values, float) else np.isfinite(values).all()):
+    elif not (math.isfinite(values) if isinstance(values, float) else _all_finite(values)):
         raise ValueError(f"Non-finite {what}: training stopped, and the weights are those of the last good step.")

@@ -15,19 +15,19 @@ from torch import Tensor
 
 def with_bias(features: Tensor) -> Tensor:
     """Append the bias's constant feature: (..., features) to (..., size)."""
-    return th.nn.functional.pad(features, (0, 1), value=1.0)
+    return th.constant_pad_nd(features, (0, 1), 1.0)
 
 
-def advance(noise: Tensor, beta: float, restart: Tensor, generator: th.Generator | None = None) -> Tensor:
+def advance(noise: Tensor, beta: float, restart: Tensor | None, generator: th.Generator | None = None) -> Tensor:
     """Move whitened weight noise one step along its chain (eq. 14).
 
     :param noise: (envs, actions, size), marginally standard normal.
     :param beta: 0 holds the noise, 1 draws it afresh.
-    :param restart: (envs,), true where a new chain starts (eq. 5).
+    :param restart: (envs,), true where a new chain starts (eq. 5). ``None`` if none does.
     """
     fresh = th.randn(noise.shape, generator=generator, dtype=noise.dtype, device=noise.device)
-    moved = th.add((1 - beta) * noise, fresh, alpha=math.sqrt(beta * (2 - beta)))
-    return th.where(restart[:, None, None], fresh, moved)
+    moved = noise.mul(1 - beta).add_(fresh, alpha=math.sqrt(beta * (2 - beta)))
+    return moved if restart is None else th.where(restart[:, None, None], fresh, moved)
 
 
 def action_noise(
@@ -41,9 +41,9 @@ def action_noise(
     :param action_std: (actions,), the paper's Λa^-1/2.
     :return: (envs, actions)
     """
-    coherent = th.bmm(weight_std * noise, with_bias(features).unsqueeze(-1)).squeeze(-1)
+    coherent = (weight_std * noise).mul_(with_bias(features).unsqueeze(1)).sum(2)
     independent = th.randn(coherent.shape, generator=generator, dtype=coherent.dtype, device=coherent.device)
-    return th.addcmul(coherent, action_std, independent)
+    return coherent.addcmul_(action_std, independent)
 
 
 def coherent_variance(features: Tensor, weight_std: Tensor) -> Tensor:
@@ -53,4 +53,5 @@ def coherent_variance(features: Tensor, weight_std: Tensor) -> Tensor:
     :param weight_std: (actions, size)
     :return: (..., actions)
     """
-    return with_bias(features).square() @ weight_std.square().T
+    variance = weight_std.square()
+    return th.nn.functional.linear(features.square(), variance[:, :-1], variance[:, -1])

@@ -5,7 +5,9 @@ Here it takes many steps at a time. The steps' actions are jointly Gaussian, and
 covariance's Cholesky factor is eq. 19 at step t. The coordinates are those of :mod:`.chain`.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch as th
@@ -45,6 +47,33 @@ class Marginal(NamedTuple):
         return (self.std.log() + (0.5 + _LOG_SQRT_2PI)).sum(-1)
 
 
+class Factors(NamedTuple):
+    """A few steps' joint Gaussian. Every shape starts with (sequences, actions), or with (sequences, 1) for the chain's."""
+
+    loadings: Tensor  # (steps, size), the effect of the weight noise on each action
+    excess: Tensor  # (steps, size): ``left * loadings`` times the message's excess
+    # The chain's. Their extra step is the one that the next message is for.
+    correlation: Tensor  # (steps + 1, steps + 1)
+    left: Tensor  # (steps + 1, 1), how much of the noise that the message describes is left at each step
+    factor: Tensor  # (steps, steps), the Cholesky factor of the actions' covariance
+    innovation: Tensor  # (steps, 1)
+
+    def marginal(self) -> Marginal:
+        return Marginal(self.innovation.squeeze(-1).mT, self.factor.diagonal(dim1=-2, dim2=-1).mT)
+
+    def next_message(self, message: Message, out: Tensor | None = None) -> Message:
+        """Condition the noise of the step after the last on the actions.
+
+        :param out: Where to write its excess, if no gradient is needed.
+        """
+        kept = self.left[:, :, -1:]
+        cross = th.addcmul(self.correlation[..., :-1, -1:] * self.loadings, kept, self.excess)
+        gain = th.linalg.solve_triangular(self.factor, cross, upper=False)
+        excess = th.mul(message.excess, kept.square(), out=out)
+        excess.flatten(0, 1).baddbmm_(gain.flatten(0, 1).mT, gain.flatten(0, 1), alpha=-1)
+        return Message(th.addcmul((self.innovation.mT @ gain).squeeze(2), kept.squeeze(2), message.mean), excess)
+
+
 @th.no_grad()
 def conditioning(features: Tensor, weight_std: Tensor, action_std: Tensor, beta: float) -> float:
     """Bound the factor by which the history can shrink an action's variance.
@@ -57,7 +86,8 @@ def conditioning(features: Tensor, weight_std: Tensor, action_std: Tensor, beta:
 
 def working_dtype(features: Tensor, weight_std: Tensor, action_std: Tensor, beta: float) -> th.dtype:
     """Return the features' dtype if that is accurate enough to filter them, and float64 otherwise."""
-    accurate = conditioning(features, weight_std, action_std, beta) <= FLOAT32_CONDITIONING
+    accurate = beta * (2 - beta) * FLOAT32_CONDITIONING >= 1  # The conditioning is at most 1 / (2β - β²).
+    accurate = accurate or conditioning(features, weight_std, action_std, beta) <= FLOAT32_CONDITIONING
     return features.dtype if accurate else th.float64
 
 
@@ -86,74 +116,71 @@ def filter_sequences(
     :return: The marginals, and that message if it was asked for.
     """
     dtype = working_dtype(features, weight_std, action_std, beta)
-    if message is not None:
-        dtype = th.promote_types(dtype, message.mean.dtype)
-        message = Message(message.mean.to(dtype), message.excess.to(dtype))
+    if message is None:
+        shape = (len(features), *weight_std.shape)
+        message = Message(features.new_zeros(shape), features.new_zeros(*shape, shape[-1]))
+    dtype = th.promote_types(dtype, message.mean.dtype)
+    message = Message(message.mean.to(dtype), message.excess.to(dtype))
     features, residuals, weight_std, action_std = (x.to(dtype) for x in (features, residuals, weight_std, action_std))
 
     # One split, not a slice per chunk: the gradient of each slice would be as large as the whole sequence.
     chunks = list(zip(*(x.split(CHUNK_LENGTH, dim=1) for x in (with_bias(features), residuals, restarts)), strict=True))
     marginals = []
     for number, (inputs, residual, restart) in enumerate(chunks, start=1):
-        loadings = inputs[:, None] * weight_std[:, None]
-        needs_message = next_message or number < len(chunks)
-        marginal, message = _filter_chunk(loadings, residual.mT, restart, action_std, 1 - beta, message, needs_message)
-        marginals.append(marginal)
-    if len(marginals) == 1:
-        return marginals[0], message
-    return Marginal(*(th.cat(parts, dim=1) for parts in zip(*marginals, strict=True))), message
+        factors = factorize(inputs, residual, restart, weight_std, action_std, beta, *message)
+        marginals.append(factors.marginal())
+        if next_message or number < len(chunks):
+            message = factors.next_message(message)
+    return Marginal(*(th.cat(parts, dim=1) for parts in zip(*marginals, strict=True))), message if next_message else None
 
 
-def _filter_chunk(
-    loadings: Tensor,
+def factorize(
+    inputs: Tensor,
     residuals: Tensor,
     restarts: Tensor,
+    weight_std: Tensor,
     action_std: Tensor,
-    persistence: float,
-    message: Message | None,
-    next_message: bool,
-) -> tuple[Marginal, Message | None]:
-    """Filter a few steps at once.
+    beta: float,
+    mean: Tensor,
+    excess: Tensor | Sequence[Tensor],
+) -> Factors:
+    """Filter a few steps at once. The arguments are those of :func:`filter_sequences`, all in the working dtype.
 
-    :param loadings: (sequences, actions, steps, size), the effect of the weight noise on each action.
-    :param residuals: (sequences, actions, steps)
-    :param persistence: 1 - β, the chain's lag-1 autocorrelation.
+    :param inputs: (sequences, steps, size), the features with the bias's.
+    :param mean: With ``excess``, the message.
+    :param excess: It may be a list with one item for each sequence, if no gradient is needed.
     """
-    steps = restarts.shape[1]
-    # The extra step is the one that the next message is for. Whether it restarts is the next chunk's business.
-    chain = th.nn.functional.pad(restarts, (0, 1)).cumsum(1)
-    time = th.arange(steps + 1, dtype=loadings.dtype, device=loadings.device)
-    correlation = (chain[:, None, :, None] == chain[:, None, None, :]) * persistence ** (time[:, None] - time).abs()
+    correlation, left = _powers(restarts.shape[1], beta, inputs.dtype, inputs.device)
+    if restarts.any():
+        # Whether the extra step restarts is the next chunk's business.
+        chain = th.nn.functional.pad(restarts, (0, 1)).cumsum(1)[:, None, :, None]
+        correlation, left = (chain == chain.mT) * correlation, (chain == 0) * left
+    loadings, inherited = inputs.unsqueeze(1) * weight_std.unsqueeze(1), left[:, :, :-1]
+    if isinstance(excess, Tensor):
+        excess = inherited * (loadings @ excess)
+    else:
+        # This is the dear part, with size² operations a step, and it is 0 from a restart on.
+        parts, excess = excess, th.zeros_like(loadings)
+        for index, steps in enumerate((restarts.cumsum(1) == 0).sum(1).tolist()):
+            if steps:
+                excess[index, :, :steps] = th.bmm(loadings[index, :, :steps], parts[index])
+        excess.mul_(inherited)
 
-    covariance = correlation[..., :-1, :-1] * (loadings @ loadings.mT)
-    covariance = covariance + th.diag_embed(action_std.square()[:, None].expand(-1, steps))
-    residuals = residuals.unsqueeze(-1)
-    if message is not None:
-        # How much of the noise that the message describes is left at each step.
-        left = (chain[:, None, :, None] == 0) * persistence ** time[:, None]
-        inherited = left[:, :, :-1] * loadings
-        excess = inherited @ message.excess
-        covariance = covariance + excess @ inherited.mT
-        residuals = residuals - inherited @ message.mean.unsqueeze(-1)
-
+    covariance = th.addcmul(correlation[..., :-1, :-1] * (loadings @ loadings.mT), excess @ loadings.mT, inherited.mT)
+    covariance.diagonal(dim1=-2, dim2=-1).add_(action_std.square().unsqueeze(1))
     factor, failed = th.linalg.cholesky_ex(covariance)
     if failed.any():
         raise ValueError(
             "The actions' log-probability is not finite: their covariance is singular or has overflowed. "
             "Normalize the observations, lower the learning rate, or raise `action_std_init` or `beta`."
         )
-    innovation = th.linalg.solve_triangular(factor, residuals, upper=False)
-    marginal = Marginal(innovation.squeeze(-1).mT, factor.diagonal(dim1=-2, dim2=-1).mT)
-    if not next_message:
-        return marginal, None
+    residuals = th.addcmul(residuals.mT.unsqueeze(-1), inherited, loadings @ mean.unsqueeze(-1), value=-1)
+    return Factors(loadings, excess, correlation, left, factor, th.linalg.solve_triangular(factor, residuals, upper=False))
 
-    # The covariance of the actions with the next step's noise.
-    cross = correlation[..., :-1, -1:] * loadings
-    if message is not None:
-        cross = cross + left[:, :, -1:] * excess
-    gain = th.linalg.solve_triangular(factor, cross, upper=False).mT
-    next_mean, next_excess = (gain @ innovation).squeeze(-1), -gain @ gain.mT
-    if message is not None:
-        next_mean = th.addcmul(next_mean, left[:, :, -1], message.mean)
-        next_excess = th.addcmul(next_excess, left[:, :, -1:].square(), message.excess)
-    return marginal, Message(next_mean, next_excess)
+
+@functools.lru_cache(maxsize=16)
+def _powers(steps: int, beta: float, dtype: th.dtype, device: th.device) -> tuple[Tensor, Tensor]:
+    """Return ``correlation`` and ``left`` of a chain that does not restart."""
+    with th.inference_mode(False):
+        time = th.arange(steps + 1, dtype=dtype, device=device).view(1, 1, -1, 1)
+        return (1 - beta) ** (time - time.mT).abs(), (1 - beta) ** time

@@ -27,4 +27,5 @@ def standard_normal(size: int, like: Tensor) -> Tensor:
         return th.randn_like(like.new_empty(size))
     # Bits from NumPy's fastest generator become uniform draws strictly inside (-1, 1), and those normal quantiles.
     bits = np.random.SFC64(_Seed()).random_raw((size + 1) // 2)  # type: ignore[arg-type]
-    return th.from_numpy(bits.view(np.int32)[:size]).mul((1 - 2**-24) / 2**31).erfinv_().mul_(math.sqrt(2))
+    integers, values = (th.from_numpy(bits.view(dtype)[:size]) for dtype in (np.int32, np.float32))
+    return values.copy_(integers).mul_((1 - 2**-24) / 2**31).erfinv_().mul_(math.sqrt(2))

@@ -18,10 +18,10 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
+from sb3_coherent_lktd.common.plain_mlp import PlainMLP
 from sb3_coherent_lktd.core import td
 from sb3_coherent_lktd.lktd import arguments, logs
 from sb3_coherent_lktd.lktd.optimizer import LKTD
-from sb3_coherent_lktd.lktd.plain_mlp import PlainMLP
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
 from sb3_coherent_lktd.lktd.td_batch import TDBatch, Transitions
 from sb3_coherent_lktd.posterior.algorithm import EnsembleAlgorithm
@@ -177,6 +177,10 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
             super()._setup_model()
         finally:
             self.policy_kwargs = given
+        self._target_and_source = (
+            [*self.q_net_target.parameters(), *self.batch_norm_stats_target],
+            [*self.q_net.parameters(), *self.batch_norm_stats],
+        )
         self._setup_ensemble(self.q_net)
         self._errors = logs.RunningMeans(memory=500)
         optimizer = self.policy.optimizer
@@ -219,15 +223,17 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
                 group.update(settings)
 
     def _on_step(self) -> None:
-        """Skip a copy to the target network that would change nothing, as most do with ``target_update_interval=1``."""
-        interval = self.target_update_interval
-        if self.tau == 1 and self._target_copied_at == self._n_updates:
-            self.target_update_interval = sys.maxsize
+        """With ``tau=1`` the target is a plain copy, which is skipped if it would change nothing."""
+        if self.tau != 1:
+            return super()._on_step()
+        interval, self.target_update_interval = self.target_update_interval, sys.maxsize
         try:
             super()._on_step()
         finally:
             self.target_update_interval = interval
-        if self._n_calls % max(interval // self.n_envs, 1) == 0:
+        if self._n_calls % max(interval // self.n_envs, 1) == 0 and self._target_copied_at != self._n_updates:
+            with th.no_grad():
+                th._foreach_copy_(*self._target_and_source)
             self._target_copied_at = self._n_updates
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
@@ -273,11 +279,8 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
     def _update(self, batch: TDBatch, mlp: PlainMLP | None) -> None:
         optimizer = self.policy.optimizer
         if not isinstance(optimizer, LKTD):
-            loss = batch.errors().square().mean()  # eq. 43
             optimizer.zero_grad()
-            loss.backward()
-            length = th.nn.utils.clip_grad_norm_(self.q_net.parameters(), self.max_grad_norm)
-            checks.check_finite("loss or gradient", (loss + length).item())
+            batch.backward(mlp, self.max_grad_norm)
             optimizer.step()
         elif mlp:
             with th.inference_mode():
@@ -321,4 +324,4 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_errors", "_checks_error_scale", "_target_copied_at"]
+        return [*super()._excluded_save_params(), "_errors", "_checks_error_scale", "_target_copied_at", "_target_and_source"]

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from sb3_coherent_lktd.common.plain_mlp import PlainMLP
 from sb3_coherent_lktd.core.jacobian import Jacobian, norm
 from sb3_coherent_lktd.lktd.linearization import TOLERANCE, Linearizer, Use, layers_of, recording
-from sb3_coherent_lktd.lktd.plain_mlp import PlainMLP
 
 
 class _Pass(NamedTuple):
@@ -239,7 +239,7 @@ class Follower:
             return
         direction = used.to(rows.dtype).view(gradient.shape)
         if mlp:
-            with th.no_grad():
+            with th.inference_mode():
                 self._passes.append(_Pass(rows.sum(1), mlp.jacobian([use.input for use in uses], direction)))
             return
         self._paused = True  # A network that is a single layer is called again for its per-sample gradients.

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -94,6 +95,7 @@ class LKTD(th.optim.Optimizer):
     def _start(self) -> None:
         self._follower = Follower(self.param_groups)
         self._steps = 0
+        self._clean: list[Any] = []
         #: The errors, and the squared changes that drift and noise make in the outputs, at every 50th step.
         self.measurements = RunningMeans(memory=10)
 
@@ -156,7 +158,7 @@ class LKTD(th.optim.Optimizer):
         :param _linearized: In place of either: returns the errors and their Jacobian.
         :return: What ``closure`` returns, or the errors, before the step.
         """
-        settings = self._read_groups()
+        settings = self._read_changed_groups()
         if closure and residuals:
             raise ValueError("Give `closure` or `residuals`, not both.")
         if settings["method"] == "augmented" and settings["inner_steps"] > 1 and not (closure or residuals or _linearized):
@@ -189,6 +191,10 @@ class LKTD(th.optim.Optimizer):
         """Algorithm 1."""
         errors, jacobian, _ = observe(True)
         assert jacobian is not None
+        with th.inference_mode():
+            self._forecast_and_analyse(errors, jacobian, settings, measure)
+
+    def _forecast_and_analyse(self, errors: Tensor, jacobian: Jacobian, settings: Group, measure: bool) -> None:
         groups = flat_groups(self.param_groups, jacobian.terms)
         step_sizes = {parameter: group.lr for group in groups for parameter in group.parameters}
         variance = _variance(settings, len(errors))
@@ -271,6 +277,13 @@ class LKTD(th.optim.Optimizer):
         squares = {"squared_drift": drifted.square().mean().item(), "squared_noise": (moved - drifted).square().mean().item()}
         if math.isfinite(sum(squares.values())):
             self.measurements.add_errors(errors, 1, **squares)
+
+    def _read_changed_groups(self) -> Group:
+        values = [group[name] for group in self.param_groups for name in SETTINGS]
+        if len(values) != len(self._clean) or not all(map(operator.is_, values, self._clean)):
+            self._read_groups()
+            self._clean = [group[name] for group in self.param_groups for name in SETTINGS]
+        return self.param_groups[0]
 
     def _read_groups(self) -> Group:
         """Clean the groups, which anyone may have written to, and return the first."""

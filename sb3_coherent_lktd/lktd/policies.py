@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
-from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy
+from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 
+from sb3_coherent_lktd.common.plain_mlp import PlainMLP, set_mode
 from sb3_coherent_lktd.lktd.optimizer import LKTD
-from sb3_coherent_lktd.lktd.plain_mlp import PlainMLP
 
 
 class LKTDPolicy(DQNPolicy):
@@ -21,6 +21,12 @@ class LKTDPolicy(DQNPolicy):
         super()._build(lr_schedule)
         if isinstance(self.optimizer, LKTD):
             self.optimizer.follow(self.q_net)
+
+    def set_training_mode(self, mode: bool) -> None:
+        if type(self.q_net) is not QNetwork:
+            return super().set_training_mode(mode)
+        set_mode(self.q_net, mode)
+        vars(self)["training"] = mode
 
     def predict(
         self,
@@ -37,7 +43,7 @@ class LKTDPolicy(DQNPolicy):
         )
         if not (batched and type(self) is LKTDPolicy and not self.training and (mlp := PlainMLP.of(self.q_net))):
             return super().predict(observation, state, episode_start, deterministic)
-        with th.no_grad():
+        with th.inference_mode():
             return mlp.trace(th.as_tensor(observation, device=mlp.layers[0][0].device))[-1].cpu().numpy().argmax(1), state
 
 

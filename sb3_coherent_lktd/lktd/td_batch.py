@@ -6,10 +6,11 @@ import torch as th
 from stable_baselines3.dqn.policies import QNetwork
 from torch import Tensor
 
+from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.common.plain_mlp import PlainMLP
 from sb3_coherent_lktd.core import td
 from sb3_coherent_lktd.core.jacobian import Jacobian, norm
 from sb3_coherent_lktd.lktd.linearization import pull_back
-from sb3_coherent_lktd.lktd.plain_mlp import PlainMLP
 
 
 class Transitions(NamedTuple):
@@ -62,6 +63,20 @@ class TDBatch:
         errors = (batch.targets(self.network(batch.next_observations)) if targets is None else targets) - values
         self.history.append(errors.detach())
         return errors
+
+    def backward(self, mlp: PlainMLP | None, max_grad_norm: float) -> None:
+        """Leave the clipped gradient of the mean squared error (eq. 43) in ``.grad``, or raise if it is not finite."""
+        if mlp:
+            with th.no_grad():
+                errors, jacobian = self.linearized(mlp)
+                gradients = jacobian.transposed_times(errors * (-2 / len(errors)))
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+            length = th.stack(th._foreach_norm([*gradients.values()])).sum()
+        else:
+            self.errors().square().mean().backward()
+            length = th.nn.utils.clip_grad_norm_(self.network.parameters(), max_grad_norm)
+        checks.check_finite("loss or gradient", (self.history[-1].square().mean() + length).item())
 
     def clipped_errors(self, max_grad_norm: float) -> Tensor:
         """Scale the errors and not their Jacobian, so that the gradient of their mean square is no longer than this."""

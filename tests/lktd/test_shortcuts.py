@@ -8,8 +8,8 @@ from stable_baselines3 import DQN
 from torch import nn
 
 from sb3_coherent_lktd import LKTD, LKTDDQN, LKTDSARSA
+from sb3_coherent_lktd.common.plain_mlp import PlainMLP
 from sb3_coherent_lktd.lktd import dqn
-from sb3_coherent_lktd.lktd.plain_mlp import PlainMLP
 from tests.helpers import Call, Extractor, weights
 from tests.lktd import oracle
 from tests.lktd.helpers import discrete_env, make
@@ -32,7 +32,7 @@ def assert_paths_agree(build):
 
 @pytest.mark.parametrize("semi_gradient", [True, False])
 @pytest.mark.parametrize("network", NETWORKS)
-@pytest.mark.parametrize("method", [{}, {"method": "augmented", "inner_steps": 3}])
+@pytest.mark.parametrize("method", [{}, {"method": "augmented", "inner_steps": 3}, {"optimizer_class": "SGD"}])
 def test_the_path_for_plain_networks_equals_the_general_one(algo, semi_gradient, network, method):
     assert_paths_agree(lambda: make(algo, semi_gradient=semi_gradient, policy_kwargs=network, **method))
 

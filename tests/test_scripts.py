@@ -1,0 +1,30 @@
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def script(monkeypatch, tmp_path, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        importlib.import_module(name).main()
+        return capsys.readouterr().out
+
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def test_the_escape_script_makes_every_table_and_figure_and_repeats_no_run(script, tmp_path):
+    printed = script("escape", "--quick", "--out", "runs.jsonl", "--figures", "pictures")
+    runs = [json.loads(line) for line in (tmp_path / "runs.jsonl").read_text().splitlines()]
+    assert len(runs) == 5 and printed.count("| Adam 1e-3 |") == 7
+    assert f"{sum(runs[0]['mse']) / 4:.3f} ± nan (0.11) |" in printed
+    assert [path.stat().st_size > 10_000 for path in (tmp_path / "pictures").iterdir()] == [True] * 3
+    assert script("escape", "--quick", "--out", "runs.jsonl", "--no-figures") == printed
+    assert len((tmp_path / "runs.jsonl").read_text().splitlines()) == 5
+    with pytest.raises(SystemExit):
+        script("escape", "--quick")
