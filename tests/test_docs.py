@@ -2,18 +2,26 @@ import re
 from pathlib import Path
 
 import pytest
+from stable_baselines3 import DQN
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/coherent.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/coherent.md", "docs/lktd.md", "docs/uncertainty.md"])
+@pytest.mark.filterwarnings("ignore::sb3_coherent_lktd.PosteriorWarning")
 def test_the_examples_run(page, tmp_path, monkeypatch):
     def learn_briefly(self, total_timesteps, **kwargs):
         self.n_steps = self.rollout_buffer.buffer_size = 64
         return learn(self, 1, **kwargs)
 
-    learn = OnPolicyAlgorithm.learn
+    def learn_off_policy_briefly(self, total_timesteps, *args, **kwargs):
+        return learn_off_policy(self, self.learning_starts + (40 if isinstance(self, DQN) else 2), *args, **kwargs)
+
+    learn, learn_off_policy = OnPolicyAlgorithm.learn, OffPolicyAlgorithm.learn
+    monkeypatch.setattr(OffPolicyAlgorithm, "learn", learn_off_policy_briefly)
+    monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setattr(OnPolicyAlgorithm, "learn", learn_briefly)
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
