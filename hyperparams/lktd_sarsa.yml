@@ -19,6 +19,7 @@ atari:
   batch_size: 32
   learning_starts: 10000
   target_update_interval: 1000
+  td_error_std: 0.2
   exploration_final_eps: 0.01
 
 # tuned

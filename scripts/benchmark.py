@@ -20,10 +20,11 @@ import numpy as np
 import torch as th
 import yaml
 from result_files import print_table
+from sb3_contrib import TQC
 from stable_baselines3 import A2C, DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_coherent_lktd import LKTD, LKTDDQN, CoherentA2C, CoherentPPO, CoherentSAC
+from sb3_coherent_lktd import LKTD, LKTDDQN, LKTDSARSA, CoherentA2C, CoherentPPO, CoherentSAC, CoherentTQC
 from sb3_coherent_lktd.zoo.registration import hyperparams_path
 
 
@@ -42,7 +43,8 @@ class Arm(NamedTuple):
 
 class Costs(NamedTuple):
     seconds: np.ndarray  # (repeats * turns,), of processor time
-    peak_mb: np.ndarray  # (repeats,), without what is stored
+    peak_mb: np.ndarray  # (repeats,), of the whole process, without what is stored
+    added_mb: np.ndarray  # the same, above what the process had before it built the model
     stored_mb: float  # forward messages, or the ensemble
 
 
@@ -68,14 +70,18 @@ def comparisons() -> dict[str, list[Arm]]:
     ppo, a2c = Arm("PPO", PPO, "HalfCheetah-v5", 2048, {}), Arm("A2C", A2C, "HalfCheetah-v5", 500, {})
     humanoid = Arm("PPO", PPO, "Humanoid-v5", 2048, network(256) | {"batch_size": 256})
     sac, adam = Arm("SAC", SAC, "HalfCheetah-v5", 40, {}), table_6("DQN with Adam", DQN, "dqn_adam")
+    elu = a2c.but("A2C", policy_kwargs={"activation_fn": th.nn.ELU})  # which has no shortcut
     return {
         "PPO, HalfCheetah-v5": [ppo, ppo.but("CoherentPPO", CoherentPPO), ppo.but("gSDE", use_sde=True)],
         "PPO, Humanoid-v5": [humanoid, humanoid.but("CoherentPPO", CoherentPPO), humanoid.but("gSDE", use_sde=True)],
         "A2C, HalfCheetah-v5": [a2c, a2c.but("CoherentA2C", CoherentA2C)],
+        "A2C with ELU, HalfCheetah-v5": [elu, elu.but("CoherentA2C", CoherentA2C)],
         "SAC, HalfCheetah-v5": [sac, sac.but("CoherentSAC", CoherentSAC), sac.but("gSDE", use_sde=True)],
+        "TQC, HalfCheetah-v5": [sac.but("TQC", TQC, 20), sac.but("CoherentTQC", CoherentTQC, 20)],
         "DQN with Adam, Acrobot-v1": [
             adam,
             kalman(),
+            kalman().but("LKTDSARSA", LKTDSARSA),
             adam.but("DQN with LKTD", **network(256, optimizer_class=LKTD)),
             table_6("Algorithm 2", LKTDDQN, "lktd_dqn"),
             table_6("Algorithm 2", LKTDDQN, "lktd_dqn").but("Algorithm 2 with K = 3", inner_steps=3),
@@ -91,6 +97,7 @@ def growths() -> dict[str, list[Arm]]:
         Arm("", CoherentSAC, "HalfCheetah-v5", 10, {}),
         kalman().but("", steps=40),
     )
+    augmented = lktd.but("", method="augmented")
     return {
         "CoherentPPO": [
             ppo,
@@ -113,12 +120,17 @@ def growths() -> dict[str, list[Arm]]:
             lktd.but("batch", batch_size=640),
             lktd.but("parameters", **network(820)),
         ],
+        "LKTDDQN, Algorithm 2": [augmented, augmented.but("batch", batch_size=640)],
     }
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def train_in_turns(arm: Arm, seed: int, pipe: Connection) -> None:
     """Answer each request with the time of one turn, the peak memory so far, and the bytes that are stored."""
-    arguments = dict(arm.arguments)
+    arguments, idle = dict(arm.arguments), peak_bytes()
     env = make_vec_env(arm.env, arguments.pop("n_envs", 1), env_kwargs={"render_mode": None})
     model = arm.cls("MlpPolicy", env, seed=seed, device="cpu", **arguments)
     model.learn(getattr(model, "learning_starts", 0) + 4)  # to warm up
@@ -129,13 +141,11 @@ def train_in_turns(arm: Arm, seed: int, pipe: Connection) -> None:
         seconds = time.process_time() - started
         messages = getattr(getattr(model, "rollout_buffer", None), "messages", None)
         stored = sum(part.nbytes for part in messages or getattr(getattr(model, "ensemble", None), "members", ()))
-        pipe.send(
-            (seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024), stored)
-        )
+        pipe.send((seconds, peak_bytes() - stored, peak_bytes() - stored - idle, stored))
 
 
 def measure(arms: list[Arm], repeats: int, turns: int) -> list[Costs]:
-    context, answers = multiprocessing.get_context("fork"), np.zeros((len(arms), repeats, turns, 3))
+    context, answers = multiprocessing.get_context("fork"), np.zeros((len(arms), repeats, turns, 4))
     for seed in range(repeats):
         with contextlib.ExitStack() as stack:
             pipes = []
@@ -151,7 +161,9 @@ def measure(arms: list[Arm], repeats: int, turns: int) -> list[Costs]:
                 for index in np.roll(np.arange(len(arms)), turn):
                     pipes[index].send(True)
                     answers[index, seed, turn] = pipes[index].recv()
-    return [Costs(arm[..., 0].ravel(), (arm[:, -1, 1] - arm[:, -1, 2]) / 2**20, arm[..., 2].max() / 2**20) for arm in answers]
+    return [
+        Costs(arm[..., 0].ravel(), arm[:, -1, 1] / 2**20, arm[:, -1, 2] / 2**20, arm[..., 3].max() / 2**20) for arm in answers
+    ]
 
 
 def spread(ratios: np.ndarray) -> str:
@@ -178,9 +190,18 @@ def main() -> None:
             for arm, costs in zip(others, rest, strict=True):
                 ratios = spread(costs.seconds / first.seconds), spread(costs.peak_mb / first.peak_mb)
                 stored = f"{first.stored_mb:.1f} to {costs.stored_mb:.1f}" if args.growth else f"{costs.stored_mb:.1f}"
-                rows.append([title, arm.name, *ratios, stored, f"{1e6 * np.median(first.seconds) / base.steps:,.0f}"])
+                rows.append(
+                    [
+                        title,
+                        arm.name,
+                        *ratios,
+                        f"{first.added_mb.mean():.0f} to {costs.added_mb.mean():.0f}",
+                        stored,
+                        f"{1e6 * np.median(first.seconds) / base.steps:,.0f}",
+                    ]
+                )
     names = ["Class", "Ten times the"] if args.growth else ["Beside", "Class"]
-    print_table([*names, "Time", "Peak memory", "Stored MB", "µs a step of the first"], rows)
+    print_table([*names, "Time", "Peak memory", "MB above the imports", "Stored MB", "µs a step of the first"], rows)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import argparse
 import itertools
 import json
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +53,9 @@ def fingerprint(arm: str, quick: bool) -> int:
     return zlib.crc32(json.dumps([entry, ARMS[arm].changes, quick], sort_keys=True).encode())
 
 
-def stored(path: Path, quick: bool) -> dict[str, list[dict[str, Any]]]:
+def stored(path: Path, quick: bool, seeds: Sequence[int]) -> dict[str, list[dict[str, Any]]]:
     groups = grouped(path, "arm", "settings") if path.exists() else {}
-    return {arm: groups.get((arm, fingerprint(arm, quick)), []) for arm in ARMS}
+    return {arm: [run for run in groups.get((arm, fingerprint(arm, quick)), []) if run["seed"] in seeds] for arm in ARMS}
 
 
 def report(runs: dict[str, list[dict[str, Any]]]) -> None:
@@ -99,13 +100,13 @@ def main() -> None:
         parser.error("--quick needs its own --out and --figures, so that it overwrites no real result")
 
     changes, seeds = (QUICK, args.seeds[:1]) if args.quick else ({}, args.seeds)
-    done = {(arm, result["seed"]) for arm, results in stored(args.out, args.quick).items() for result in results}
+    done = {(arm, result["seed"]) for arm, results in stored(args.out, args.quick, seeds).items() for result in results}
     for arm, seed in tqdm([(arm, seed) for seed in seeds for arm in args.arms if (arm, seed) not in done], desc="Runs"):
         append(
             args.out,
             {"arm": arm, "seed": seed, "settings": fingerprint(arm, args.quick), **scores(train(ARMS[arm], seed, changes))},
         )
-    report(stored(args.out, args.quick))
+    report(stored(args.out, args.quick, seeds))
     if not args.no_figures:
         draw_figures(args.figures, seeds[0], changes)
 

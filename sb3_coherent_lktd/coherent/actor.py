@@ -44,6 +44,8 @@ class CoherentActor(Actor):
 
     log_std: nn.Parameter  # (actions,)
     weight_log_std: nn.Parameter  # (actions, features + 1), bias last
+    #: Whether an algorithm acts with a chain when it trains this actor
+    has_chain = False
 
     def __init__(
         self,

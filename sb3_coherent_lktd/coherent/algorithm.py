@@ -62,6 +62,7 @@ class CoherentAlgorithm(BaseAlgorithm):
             super()._setup_model()  # type: ignore[safe-super]
         finally:
             self.policy_kwargs = given
+        self._agreed: dict[str, Any] = {}
         self._update_policy_settings()
         self._exploration_log = ExplorationLog(self.action_space)
         self._chain = TrainingChain(self.device, self.seed)
@@ -70,14 +71,15 @@ class CoherentAlgorithm(BaseAlgorithm):
         return self.policy_kwargs | {name: value for name in _STARTING_NOISE if (value := getattr(self, name)) is not None}
 
     def _update_policy_settings(self) -> None:
-        """Give the policy the model's settings, and take its defaults for those that the model lacks."""
+        """Keep the model's settings and the policy's equal. A change to either holds, and the policy has the defaults."""
         actor = self._actor
         for name in _POLICY_SETTINGS:
-            value, present = getattr(self, name), getattr(actor, name)
-            value = present if value is None else POLICY_ARGUMENTS[name](name, value)
-            if value != present:
+            value, present = POLICY_ARGUMENTS[name](name, getattr(actor, name)), getattr(self, name)
+            if present is not None and present != self._agreed.get(name):
+                value = POLICY_ARGUMENTS[name](name, present)
+            if value != getattr(actor, name):
                 setattr(actor, name, value)
-            setattr(self, name, value)
+            vars(self)[name] = self._agreed[name] = value
 
     def _check_arguments(self) -> None:
         """Check here and not in the constructor, which ``load(**kwargs)`` bypasses."""
@@ -120,7 +122,8 @@ class CoherentAlgorithm(BaseAlgorithm):
 
         def check(optimizer: th.optim.Optimizer, *_: Any) -> None:
             gradients = [item.grad for group in optimizer.param_groups for item in group["params"] if item.grad is not None]
-            checks.check_finite("loss or gradient", th.stack(th._foreach_norm(gradients)).sum().item())
+            if gradients:  # A frozen actor has none.
+                checks.check_finite("loss or gradient", th.stack(th._foreach_norm(gradients)).sum().item())
 
         with contextlib.ExitStack() as hooks:
             for optimizer in filter(None, optimizers):
@@ -128,7 +131,7 @@ class CoherentAlgorithm(BaseAlgorithm):
             yield
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_chain", "_exploration_log"]
+        return [*super()._excluded_save_params(), "_chain", "_agreed", "_exploration_log"]
 
     @classmethod
     def load(cls: type[SelfCoherent], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfCoherent:
@@ -146,6 +149,7 @@ class CoherentAlgorithm(BaseAlgorithm):
         """Start from a trained stock model, with its critic, its deterministic actions and its hyperparameters.
 
         An on-policy model's action noise is kept, and the coherent noise comes on top. The optimizers start afresh.
+        An off-policy model's replay buffer is copied.
 
         :param model: An instance of the parent class. It is left unchanged.
         :param env: The environment to go on with. ``None`` takes the model's own, if it has one.
@@ -156,7 +160,7 @@ class CoherentAlgorithm(BaseAlgorithm):
     def to_plain(self, **kwargs: Any) -> Any:
         """Return a stock model with the same critic and deterministic actions, which loads without this package.
 
-        The optimizers start afresh.
+        The optimizers start afresh, and so does a replay buffer.
 
         :param kwargs: Constructor arguments to change. A custom policy class needs its stock form as ``policy``.
         """

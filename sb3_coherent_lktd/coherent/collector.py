@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -51,11 +51,11 @@ class RolloutCollector(BaseCallback):
     def acting(self) -> Iterator[None]:
         """Enclose the rollout, however it ends."""
         check_finite("observation", self.model._last_obs)
-        # Not by a decorator, which would load the compiler when the package is imported.
-        self._act = self._draw if self.policy.is_plain else th.compiler.disable(self._draw)
+        self._stack, self._act = ExitStack(), self._draw
         try:
             yield
         finally:
+            self._stack.close()
             self._offer(None)
             # Both refer back to this object, and such cycles would keep its message alive for many rollouts.
             del self._act
@@ -79,6 +79,9 @@ class RolloutCollector(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         self.callback.on_rollout_start()
+        self._stack.enter_context(self.policy.shortcuts())  # only now, since the callback may have added a hook
+        if not self.policy.is_plain or "_orig_mod" in self.policy._modules:
+            self._act = th.compiler.disable(self._draw)  # A decorator would load the compiler with the package.
         self._weight_std, self._action_std = self.policy.weight_log_std.detach().exp(), self.policy.log_std.detach().exp()
         self._unknown = self._action_std.new_full((self.buffer.n_envs,), math.nan)
         self._offer(self._act)
@@ -97,6 +100,7 @@ class RolloutCollector(BaseCallback):
         return go_on
 
     def _on_rollout_end(self) -> None:
+        self._stack.close()
         self._offer(None)
         features, means, gaussians = (th.stack(part) for part in zip(*self._steps, strict=True))
         restarts = th.as_tensor(np.stack(self._restarts), device=features.device)

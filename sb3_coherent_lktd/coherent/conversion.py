@@ -2,7 +2,10 @@
 
 import copy
 import inspect
+import itertools
+import tempfile
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch as th
@@ -23,6 +26,7 @@ Model = TypeVar("Model", bound=BaseAlgorithm)
 Coherent = TypeVar("Coherent", bound="CoherentAlgorithm")
 
 _NOISE = {"log_std", "weight_log_std"}
+_BUFFER_ARGUMENTS = {"buffer_size", "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage", "n_steps"}
 _PROGRESS = ("num_timesteps", "_n_updates", "_current_progress_remaining")
 
 
@@ -67,7 +71,15 @@ def _from_off_policy(cls: type[Coherent], plain: Any, changes: dict[str, Any]) -
     # A stock actor clips its mean only with gSDE.
     clipping = {"clip_mean": plain.actor.clip_mean} if plain.use_sde else {}
     changes = {"use_sde_at_warmup": False, **changes, "policy_kwargs": clipping | (changes.get("policy_kwargs") or {})}
-    return _convert(cls, plain, [*sac_policies.SDE_DEFAULTS, "clip_mean"], changes)
+    model: Any = _convert(cls, plain, [*sac_policies.SDE_DEFAULTS, "clip_mean"], changes)
+    if plain.replay_buffer.size() and not changes.keys() & _BUFFER_ARGUMENTS:
+        with tempfile.TemporaryDirectory() as folder:  # Loading knows about HER and about other numbers of environments.
+            plain.save_replay_buffer(path := Path(folder, "buffer.pkl"))
+            try:
+                model.load_replay_buffer(path)
+            except ValueError as error:
+                warnings.warn(f"The replay buffer starts empty. {error}", stacklevel=4)
+    return model
 
 
 def _to_off_policy(model: Any, changes: dict[str, Any]) -> BaseAlgorithm:
@@ -143,6 +155,9 @@ def _convert(cls: type[Model], source: Any, dropped: list[str], changes: dict[st
 
     weights = {name: value for name, value in source.get_parameters()["policy"].items() if not _NOISE & {*name.split(".")}}
     own_noise = {name: value for name, value in model.policy.state_dict().items() if _NOISE & {*name.split(".")}}
+    for one, other in itertools.permutations(["actor.mu.", "actor.mu.0."]):  # `clip_mean` puts the layer in a Sequential.
+        if f"{one}bias" in weights and f"{other}bias" in model.policy.state_dict():
+            weights |= {other + name: weights.pop(one + name) for name in ("weight", "bias")}
     model.policy.load_state_dict(weights | own_noise)
     old, new = (getattr(each, "log_ent_coef", None) for each in (source, model))
     if old is not None and new is not None and "ent_coef" not in changes:

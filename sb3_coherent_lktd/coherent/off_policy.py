@@ -39,6 +39,10 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
             checks.refuse("action_space", env.action_space, "a Box. CoherentPPO and CoherentA2C take the others")
         return env
 
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._actor.has_chain = True
+
     def _check_arguments(self) -> None:
         super()._check_arguments()
         if self.use_sde_at_warmup:

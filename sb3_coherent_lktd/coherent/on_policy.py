@@ -22,7 +22,6 @@ from sb3_coherent_lktd.coherent.policies import (
     CoherentMultiInputActorCriticPolicy,
     resolve_log_std_init,
 )
-from sb3_coherent_lktd.coherent.shortcuts import PlainNetworks
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.core.filter import Message
 
@@ -48,7 +47,6 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
     rollout_buffer: CoherentRolloutBuffer
     sequence_length: int | None
     max_storage_mb: float
-    _plain: PlainNetworks | None = None
 
     def _init_coherent(self, setup_model: bool, **arguments: Any) -> None:
         super()._init_coherent(False, **arguments)
@@ -114,9 +112,7 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
             callback, self.policy, rollout_buffer, self._chain, self._exploration_log, self._block_edges(), message
         )
         collector.init_callback(self)
-        # They serve this rollout and its update, so a hook that is added meanwhile waits for the next.
-        self._plain = PlainNetworks.of(self.policy) if type(self.policy) is CoherentActorCriticPolicy else None
-        with self.policy.shortcuts(self._plain), collector.acting():
+        with collector.acting():
             complete = super().collect_rollouts(env, collector, rollout_buffer, n_rollout_steps)
         if complete and not self.restart_on_update:
             self._message = collector.message
@@ -127,8 +123,7 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
         errors = (self.rollout_buffer.returns - self.rollout_buffer.values).ravel()
         with np.errstate(over="ignore"):
             checks.check_finite("value loss", float(errors @ errors))
-        plain, self._plain = self._plain, None
-        with self.policy.shortcuts(plain), self._checking_gradients(self.policy.optimizer):
+        with self.policy.shortcuts(), self._checking_gradients(self.policy.optimizer):
             super().train()
 
     def dump_logs(self, iteration: int = 0) -> None:
@@ -139,4 +134,4 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
         super()._maybe_recommend_cpu(mlp_class_name)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_message", "_plain"]
+        return [*super()._excluded_save_params(), "_message"]

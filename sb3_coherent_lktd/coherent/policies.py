@@ -11,7 +11,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.torch_layers import (
     BaseFeaturesExtractor,
     CombinedExtractor,
@@ -61,11 +61,22 @@ def refuse_sde(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> Non
             checks.refuse(name, arguments[name], f"{off}, because coherent exploration takes the place of gSDE")
 
 
-def parameter_groups(actor: nn.Module) -> list[dict[str, Any]]:
+def make_optimizer(policy: BaseModel, actor: nn.Module, learning_rate: float) -> th.optim.Optimizer:
     """The standard deviations are the last group, which the algorithms give its own learning rate."""
     noise = [actor.log_std, actor.weight_log_std]
     rest = [parameter for parameter in actor.parameters() if not any(parameter is std for std in noise)]
-    return [{"params": rest}, {"params": noise}]
+    arguments = {"lr": learning_rate, **policy.optimizer_kwargs}
+    groups: list[dict[str, Any]] = [{"params": rest}, {"params": noise}]
+    optimizer = policy.optimizer_class(groups, **arguments)
+    if "weight_decay" in optimizer.param_groups[-1]:  # It would pull every standard deviation towards 1.
+        optimizer.param_groups[-1]["weight_decay"] = 0.0
+    return optimizer
+
+
+def checked_actions(actions: np.ndarray) -> np.ndarray:
+    if not np.isfinite(actions).all():
+        raise ValueError("The action is not finite: the observation or the policy's weights hold a NaN or an infinity.")
+    return actions
 
 
 def resolve_log_std_init(action_std_init: float | None, log_std_init: Any) -> float:
@@ -135,8 +146,7 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
         self.action_dist = DiagGaussianDistribution(gaussian_size(self.action_space))
         super()._build(lr_schedule)
         self.weight_log_std = nn.Parameter(self.initial_weight_log_std())
-        arguments = {"lr": lr_schedule(1), **self.optimizer_kwargs}
-        self.optimizer = self.optimizer_class(parameter_groups(self), **arguments)
+        self.optimizer = make_optimizer(self, self, lr_schedule(1))
 
     def initial_weight_log_std(self) -> th.Tensor:
         """Return the starting ``weight_log_std``. By default it follows the present action noise."""
@@ -208,9 +218,9 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
         set_mode(self, mode)
 
     @contextlib.contextmanager
-    def shortcuts(self, plain: PlainNetworks | None) -> Iterator[None]:
-        """Call these views, if there are any, in place of the modules."""
-        vars(self)["_plain"] = plain
+    def shortcuts(self) -> Iterator[None]:
+        """Skip the module calls of plain networks, for one rollout or one update."""
+        vars(self)["_plain"] = PlainNetworks.of(self) if type(self) is CoherentActorCriticPolicy else None
         try:
             yield
         finally:
@@ -291,6 +301,7 @@ class CoherentActorCriticPolicy(ActorCriticPolicy):
             features, weight_std = self._actor_features(obs), self.weight_log_std.exp()
             noise = advance_state(state, episode_start, self.beta, len(features), weight_std)
             gaussian = self.action_net(features) + chain.action_noise(features, noise, weight_std, self.log_std.exp())
+        checked_actions(gaussian.cpu().numpy())
         actions = to_env_action(gaussian, self.action_space).cpu().numpy()
         if isinstance(self.action_space, spaces.Box):
             actions = np.clip(actions, self.action_space.low, self.action_space.high)

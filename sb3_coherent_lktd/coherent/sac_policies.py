@@ -1,6 +1,7 @@
 """SAC's and TQC's policies around a :class:`CoherentActor`. Saved models refer to these classes by module path."""
 
 import inspect
+import warnings
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from stable_baselines3.sac.policies import SACPolicy
 
 from sb3_coherent_lktd.coherent.actor import CoherentActor
 from sb3_coherent_lktd.coherent.chains import advance_state
-from sb3_coherent_lktd.coherent.policies import POLICY_ARGUMENTS, parameter_groups, refuse_sde
+from sb3_coherent_lktd.coherent.policies import POLICY_ARGUMENTS, checked_actions, make_optimizer, refuse_sde
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.core import chain
 
@@ -44,12 +45,20 @@ class _CoherentActorPolicy(BasePolicy):
 
     def _build(self, lr_schedule: Schedule) -> None:
         super()._build(lr_schedule)  # type: ignore[misc]
-        arguments = {"lr": lr_schedule(1), **self.optimizer_kwargs}
-        self.actor.optimizer = self.optimizer_class(parameter_groups(self.actor), **arguments)
+        self.actor.optimizer = make_optimizer(self, self.actor, lr_schedule(1))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         shared = {"share_features_extractor": self.share_features_extractor}
         return super()._get_constructor_parameters() | self.actor.settings() | shared
+
+    def set_training_mode(self, mode: bool) -> None:
+        if mode and not self.actor.has_chain:
+            warnings.warn(
+                "A stock algorithm acts with this coherent policy's marginal, so `beta` has no effect. "
+                "Coherent exploration needs CoherentSAC or CoherentTQC.",
+                stacklevel=2,
+            )
+        super().set_training_mode(mode)
 
     def predict(
         self,
@@ -75,7 +84,7 @@ class _CoherentActorPolicy(BasePolicy):
 
         with self.actor.acting(draw):
             actions, _ = super().predict(observation)
-        return actions, state
+        return checked_actions(actions), state
 
 
 class CoherentSACPolicy(_CoherentActorPolicy, SACPolicy):  # type: ignore[misc]

@@ -2,11 +2,12 @@
 
 import copy
 import functools
+import warnings
 from typing import Any, TypeVar
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -26,7 +27,7 @@ class CheckedOffPolicyAlgorithm(OffPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         self.format_version = saving.FORMAT_VERSION
-        if self.replay_buffer_class is getattr(self, "_chosen_buffer_class", None):
+        if self.replay_buffer_class is getattr(self, "_chosen_buffer_class", None) is not None:
             # SB3 saves its own choice as if it were the user's, and then ignores `n_steps` and `gamma` on loading.
             self.replay_buffer_class = None
             self.replay_buffer_kwargs = {
@@ -84,6 +85,7 @@ class CheckedOffPolicyAlgorithm(OffPolicyAlgorithm):
             super().load_replay_buffer(path, truncate_last_traj)
             assert self.replay_buffer is not None
             self._check_replay_buffer(self.replay_buffer)
+            self._adopt_returns(self.replay_buffer)
             if self.replay_buffer.n_envs != self.n_envs:
                 self.replay_buffer = deal_out(self.replay_buffer, self.n_envs)
         except BaseException:
@@ -91,6 +93,15 @@ class CheckedOffPolicyAlgorithm(OffPolicyAlgorithm):
             if previous is None:
                 del self.replay_buffer
             raise
+
+    def _adopt_returns(self, buffer: ReplayBuffer) -> None:
+        """An n-step buffer has its own discount and n, which would override the model's."""
+        if self._chosen_buffer_class is None:
+            return
+        if isinstance(buffer, NStepReplayBuffer):
+            buffer.n_steps, buffer.gamma = self.n_steps, self.gamma
+        elif self.n_steps > 1:
+            warnings.warn(f"`n_steps`={self.n_steps} has no effect with this one-step replay buffer.", stacklevel=3)
 
     def _check_replay_buffer(self, buffer: ReplayBuffer) -> None:
         """Raise if this algorithm cannot learn from the buffer."""
@@ -128,6 +139,8 @@ def deal_out(buffer: ReplayBuffer, n_envs: int) -> ReplayBuffer:
             f"A replay buffer with HER or `optimize_memory_usage` cannot go from {buffer.n_envs} environments to {n_envs}. "
             "Keep their number, or `load` the model with the new environment and start with an empty buffer."
         )
+    if isinstance(buffer, NStepReplayBuffer) and not buffer.handle_timeout_termination:
+        checks.refuse("handle_timeout_termination", False, "True for an n-step buffer to go to another number of environments")
     oldest_first = (np.arange(buffer.size()) + buffer.pos * buffer.full) % buffer.buffer_size
     length = buffer.size() * buffer.n_envs // n_envs
     # Where each new position, (length, n_envs), takes its transition from

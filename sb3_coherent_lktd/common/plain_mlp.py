@@ -18,10 +18,20 @@ class _Activation(NamedTuple):
     pull_back: Callable[[Tensor, Tensor], Tensor]
 
 
+def _through_relu(gradient: Tensor, output: Tensor) -> Tensor:
+    return gradient.mul_(output.sign())
+
+
+def _through_tanh(gradient: Tensor, output: Tensor) -> Tensor:
+    return gradient.mul_(1 - output.square())
+
+
 _ACTIVATIONS: dict[type, _Activation] = {
-    nn.ReLU: _Activation(th.relu_, lambda gradient, output: gradient.mul_(output.sign())),
-    nn.Tanh: _Activation(th.tanh_, lambda gradient, output: gradient.mul_(1 - output.square())),
+    nn.ReLU: _Activation(th.relu_, _through_relu),
+    nn.Tanh: _Activation(th.tanh_, _through_tanh),
 }
+#: The methods that are skipped, in case an instance has its own.
+_METHODS = frozenset(["forward", "forward_actor", "forward_critic", "extract_features"])
 
 
 class PlainMLP(NamedTuple):
@@ -49,7 +59,9 @@ class PlainMLP(NamedTuple):
         """
         if not (type(extractor) is FlattenExtractor and isinstance(space, spaces.Box) and space.dtype.kind == "f"):
             return None
-        if any(type(layer) is not nn.Linear for layer in modules[::2]) or _hooked([extractor, *owners, *modules]):
+        if any(type(layer) is not nn.Linear for layer in modules[::2]) or _hooked(
+            [extractor, extractor.flatten, *owners, *modules]
+        ):
             return None
         layers = [(layer._parameters.get("weight"), layer._parameters.get("bias")) for layer in modules[::2]]
         activations = [_ACTIVATIONS[type(module)] for module in modules[1::2] if type(module) in _ACTIVATIONS]
@@ -94,11 +106,17 @@ def _is_plain(parameter: Any) -> bool:
 
 
 def _hooked(modules: list[nn.Module]) -> bool:
+    every = nn.modules.module
+    hooks = [*every._global_forward_hooks.values(), *every._global_forward_pre_hooks.values()]
     for module in modules:
-        if "forward" in vars(module) or module._compiled_call_impl or module._backward_hooks:
+        if (
+            module._backward_hooks
+            or module._backward_pre_hooks
+            or module._compiled_call_impl
+            or not vars(module).keys().isdisjoint(_METHODS)
+        ):
             return True
         if module._forward_hooks or module._forward_pre_hooks:
-            hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
-            if not all(getattr(hook, "is_lktd_hook", False) for hook in hooks):
-                return True
-    return False
+            hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    foreign = any(not getattr(hook, "is_lktd_hook", False) for hook in hooks)
+    return foreign or bool(every._global_backward_hooks or every._global_backward_pre_hooks)

@@ -1,5 +1,6 @@
 """How the LKTD algorithms read their arguments, and hand them on to the policy."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Mapping
@@ -73,6 +74,12 @@ def cleaned(given: Mapping[str, Any], policy_kwargs: Mapping[str, Any]) -> dict[
         if name in policy_kwargs or (name in ALGORITHM and name in nested):
             raise ValueError(f"`{name}` is an argument of the algorithm. Move it out of `policy_kwargs`.")
     optimizer_class = _optimizer("optimizer_class", given["optimizer_class"])
+    taken = inspect.signature(optimizer_class).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()) and (foreign := nested.keys() - taken):
+        raise ValueError(
+            f"`optimizer_kwargs` has {checks.listed(sorted(foreign))}, which `optimizer_class`={optimizer_class!r} does not "
+            "take. To change a saved model's, pass `custom_objects=dict(policy_kwargs=...)` to `load`."
+        )
     if not is_lktd(optimizer_class):
         unused = [name for name in (*SAMPLER, "init_from_prior") if values[name] is not None and values[name] is not False]
         if unused:

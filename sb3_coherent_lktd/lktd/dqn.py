@@ -11,6 +11,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
@@ -168,8 +169,10 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         return env
 
     def _setup_model(self) -> None:
+        if not hasattr(self, "format_version") and arguments.is_lktd(self.optimizer_class):  # A stock DQN's file
+            nested = self.policy_kwargs.get("optimizer_kwargs") or {}
+            vars(self).update({name: nested.get(name) for name in arguments.SAMPLER if getattr(self, name) is None})
         self._check_arguments()
-        self._checks_error_scale = self.td_error_std is None
         # ``load`` compares ``policy_kwargs`` with what its caller passes, so the saved ones must be the user's own.
         given = self.policy_kwargs
         self.policy_kwargs = arguments.policy_kwargs(vars(self), given)
@@ -177,17 +180,18 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
             super()._setup_model()
         finally:
             self.policy_kwargs = given
-        self._target_and_source = (
-            [*self.q_net_target.parameters(), *self.batch_norm_stats_target],
-            [*self.q_net.parameters(), *self.batch_norm_stats],
-        )
         self._setup_ensemble(self.q_net)
         self._errors = logs.RunningMeans(memory=500)
+        self._sampler_settings: dict[str, Any] = {}
+        self._scale_check: logs.ErrorScaleCheck | None = None
         optimizer = self.policy.optimizer
         if isinstance(optimizer, LKTD):
             optimizer.follow(self.q_net)
+            if self.td_error_std is None:
+                self._scale_check = logs.ErrorScaleCheck(optimizer.defaults["td_error_std"], self.lr_schedule(1))
             # Saved with the model, so that a later change of a default does not change it.
             vars(self).update({name: optimizer.defaults[name] for name in arguments.SAMPLER if getattr(self, name) is None})
+            self._update_sampler()
             if self.init_from_prior:
                 optimizer.draw_from_prior()
                 self.q_net_target.load_state_dict(self.q_net.state_dict())
@@ -205,22 +209,40 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
     def set_parameters(self, *args: Any, **kwargs: Any) -> None:
         """Set the weights, as in SB3. The model's own LKTD arguments win over those in a saved optimizer."""
         super().set_parameters(*args, **kwargs)
-        self._target_copied_at = None
+        self._target_copied_at, self._sampler_settings = None, {}
         self._update_sampler()
         optimizer = self.policy.optimizer
         for group in optimizer.param_groups:
-            if "prior_std" in group and not isinstance(optimizer, LKTD):  # LKTD's groups, loaded into another optimizer
-                del group["prior_std"]
-                group.update(optimizer.defaults)
+            # The saved optimizer was of another class. torch adds the one key to any optimizer's defaults when it loads.
+            if optimizer.defaults.keys() - group.keys() - {"differentiable"}:
+                parameters = group["params"]
+                group.clear()
+                group.update(optimizer.defaults, params=parameters)
+                optimizer.state.clear()
 
     def _update_sampler(self) -> None:
+        """Give the optimizer those of the model's settings that have changed, which leaves edits of its groups alone."""
         if isinstance(self.policy.optimizer, LKTD):
-            settings = {name: read(name, getattr(self, name)) for name, read in arguments.SAMPLER.items()}
-            if settings["population"] == "replay":
+            settings = {name: getattr(self, name) for name in arguments.SAMPLER}
+            if arguments.SAMPLER["population"]("population", self.population) == "replay":
                 buffer = vars(self).get("replay_buffer")
                 settings["population"] = (buffer and buffer.size() * buffer.n_envs) or None
-            for group in self.policy.optimizer.param_groups:
-                group.update(settings)
+            for name, value in settings.items() - self._sampler_settings.items():
+                for group in self.policy.optimizer.param_groups:
+                    group[name] = arguments.SAMPLER[name](name, value)
+            self._sampler_settings = settings
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        """Take the networks as they are now, since a user may have replaced a layer, or copied the model."""
+        self._target_copied_at = None
+        self._target_and_source = (
+            [*self.q_net_target.parameters(), *self.batch_norm_stats_target],
+            [*self.q_net.parameters(), *self.batch_norm_stats],
+        )
+        if isinstance(self.policy.optimizer, LKTD):
+            self.policy.optimizer.follow(self.q_net)
+        self._setup_ensemble(self.q_net)
+        return super()._setup_learn(*args, **kwargs)
 
     def _on_step(self) -> None:
         """With ``tau=1`` the target is a plain copy, which is skipped if it would change nothing."""
@@ -257,9 +279,8 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         logs.record_errors(self.logger, self._errors)
         if isinstance(optimizer, LKTD):
             logs.record_steps(self.logger, optimizer.measurements)
-            group = optimizer.param_groups[0]
-            if self._checks_error_scale and logs.check_error_scale(self._errors, group["td_error_std"], group["lr"]):
-                self._checks_error_scale = False
+            if self._scale_check and self._scale_check.td_error_std == optimizer.param_groups[0]["td_error_std"]:
+                self._scale_check(self._errors)
 
     def _batches(self, count: int, batch_size: int) -> Iterator[Transitions]:
         """Neither the buffer nor the target network changes during ``train``, so several batches can share their calls."""
@@ -320,8 +341,15 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> SelfLKTDDQN:
-        tb_log_name, self._target_copied_at = tb_log_name or type(self).__name__, None
+        tb_log_name = tb_log_name or type(self).__name__
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_errors", "_checks_error_scale", "_target_copied_at", "_target_and_source"]
+        return [
+            *super()._excluded_save_params(),
+            "_errors",
+            "_scale_check",
+            "_sampler_settings",
+            "_target_copied_at",
+            "_target_and_source",
+        ]

@@ -21,6 +21,8 @@ class _Pass(NamedTuple):
 
     gradients: Tensor
     jacobian: Jacobian
+    #: Whether the backward pass ended at the output, and so left no gradients
+    is_cut: bool = False
 
 
 class _Hook:
@@ -63,7 +65,7 @@ class Follower:
         self._passes: deque[_Pass | str] = deque(maxlen=3)  # A string says why a pass is of no use. Three are too many.
         self._call: tuple[contextlib.ExitStack, list[Use]] | None = None
         self._paused = False
-        self._in_step = False
+        self._starts = 0
         self._steps = 0
         self._modes: list[bool] = []
         self._passed_over: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -92,12 +94,11 @@ class Follower:
 
     def start_step(self) -> None:
         self._passes.clear()
-        self._in_step = True
+        self._starts += 1
 
     def finish_step(self) -> None:
         _remove(self._search)
         self._passes.clear()
-        self._in_step = False
         self._steps += 1
 
     def from_function(self, residuals: Callable[[], Tensor]) -> tuple[Tensor, Jacobian]:
@@ -138,7 +139,7 @@ class Follower:
                 "It fits one value for each row of a batch, as in DQN, and does not suit a policy gradient."
             )
         first, *others = sorted(passes, key=lambda item: -item.gradients.abs().sum().item()) if len(passes) > 1 else passes
-        gradients, jacobian = first
+        gradients, jacobian, _ = first
         # The true gradient calls the network twice, with h = Q(s, a) - γ Q(s', a').
         for other in others:
             if len(others) > 1 or other.gradients.shape != gradients.shape or (other.gradients * gradients > 0).any():
@@ -147,7 +148,8 @@ class Follower:
                     "Gradients cannot be accumulated, so use one larger batch."
                 )
             jacobian = jacobian.plus(other.jacobian, th.where(gradients == 0, 0, other.gradients / gradients))
-        if self._check_is_due():
+        is_cut = all(item.is_cut for item in passes)
+        if self._check_is_due() or (is_cut and any(parameter.grad is not None for parameter in self.parameters)):
             self._check_against_grad(gradients, jacobian)
         return gradients, jacobian
 
@@ -165,11 +167,12 @@ class Follower:
             )
 
     def _check_is_due(self) -> bool:
-        """Check at steps 0, 1, 2, 4, 8 and so on, since a new network can hide a fault, and after a change of mode."""
+        """Check at steps 0, 1, 2, 4 ... 256 and then at every 256th, since a new network can hide a fault."""
+        # A change of mode starts the count again.
         modes = [network.training for network in self._layers]
         if modes != self._modes:
             self._modes, self._steps = modes, 0
-        return self._steps & (self._steps - 1) == 0
+        return self._steps & (self._steps - 1) == 0 or self._steps % 256 == 0
 
     def _missing(self) -> set[Tensor]:
         return {*self.parameters} - {parameter for network in self._layers for parameter in network.parameters()}
@@ -183,7 +186,12 @@ class Follower:
         found = held & self._missing()
         wraps = not held <= {*self.parameters} and any(found <= {*child.parameters()} for child in module.children())
         if found and not wraps:
-            self._attach(module)
+            # A part of this network may have been called, and taken for one, before it.
+            apart = [network for network in self._layers if network not in {*module.modules()}]
+            _remove(self._handles)
+            self._layers.clear()
+            for network in (*apart, module):
+                self._attach(network)
             self._before_call(module, inputs)  # This call's own hooks were listed before ours was added.
             if not self._missing():
                 _remove(self._search)
@@ -209,19 +217,25 @@ class Follower:
         if mlp and not (inputs and not inputs[0].requires_grad and mlp.is_within(self.parameters)):
             mlp = None
         # The hook lies on a copy, so it runs while the graph is whole, and its own backward passes do not set it off.
-        copy, on_backward = output.clone(), _Hook(self._on_backward)
+        copy, on_backward, starts = output.clone(), _Hook(self._on_backward), self._starts
         assert copy.grad_fn is not None
 
         def hook(gradients: tuple[Tensor, ...]) -> Any:
-            return None if gradients[0] is None else on_backward(output, uses, mlp, gradients[0])
+            return None if gradients[0] is None else on_backward(output, uses, mlp, gradients[0], starts)
 
         copy.grad_fn.register_prehook(hook)
         return copy
 
-    def _on_backward(self, output: Tensor, uses: list[Use], mlp: PlainMLP | None, gradient: Tensor) -> tuple[None] | None:
-        """Between ``zero_grad`` and ``step``, a plain network's backward pass ends here, since nothing reads ``.grad``."""
+    def _on_backward(self, output: Tensor, uses: list[Use], mlp: PlainMLP | None, gradient: Tensor, starts: int) -> Any:
+        """Nothing reads ``.grad``, so a plain network's backward pass ends here if it is surely one of ours.
+
+        That is so when our ``zero_grad`` came between the call and its backward pass, as it does in stock DQN.
+        """
         self._keep_pass(output, uses, mlp, gradient)
-        return (None,) if mlp and self._in_step else None
+        if mlp and starts + 1 == self._starts and isinstance(kept := self._passes[-1], _Pass):
+            self._passes[-1] = kept._replace(is_cut=True)
+            return (None,)
+        return None
 
     def _keep_pass(self, output: Tensor, uses: list[Use], mlp: PlainMLP | None, gradient: Tensor) -> None:
         if output.dim() == 0 or (output.dim() == 1 and any(use.input.dim() == 1 for use in uses[-1:])):

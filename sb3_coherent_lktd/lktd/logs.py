@@ -46,21 +46,28 @@ def record_steps(logger: Logger, steps: RunningMeans) -> None:
             logger.record("train/drift_to_noise", drift / noise)
 
 
-def check_error_scale(errors: RunningMeans, td_error_std: float, step_size: float) -> bool:
-    """Warn, and return true, if σ is far from what suits the TD errors so far.
+class ErrorScaleCheck:
+    """Warns once if σ is far from what suits the largest TD errors so far.
 
     A step's gain depends on εJJᵀ / σ². In a network of three layers J grows as the values to the power 2/3, so σ has
     to as well. Errors of 2 go with the defaults. Small errors get more time, since a first reward may be late.
     """
-    size = math.sqrt(errors.means["squared_error"])
-    suited = (size / 5) ** (2 / 3) * math.sqrt(step_size / 1e-3)
-    too_small, too_large = td_error_std < suited / 6, td_error_std > 6 * suited > 0
-    if not ((too_small and errors.count >= 100) or (too_large and errors.count >= 2000)):
-        return False
-    warnings.warn(
-        f"The TD errors have a size of {size:.2g}, and for that the default `td_error_std`={td_error_std:g} is too "
-        f"{'small: training may diverge' if too_small else 'large: training will be slow'}. "
-        f"Pass `td_error_std`={suited:.2g}, or bring the rewards to a size near 1.",
-        stacklevel=2,
-    )
-    return True
+
+    def __init__(self, td_error_std: float, step_size: float) -> None:
+        self.td_error_std, self.step_size = td_error_std, step_size
+        self.size, self.has_warned = 0.0, False
+
+    def __call__(self, errors: RunningMeans) -> None:
+        if self.has_warned or errors.count < 100:
+            return
+        self.size = max(self.size, math.sqrt(errors.means["squared_error"]))
+        suited = (self.size / 5) ** (2 / 3) * math.sqrt(self.step_size / 1e-3)
+        too_small = self.td_error_std < suited / 6
+        if too_small or (self.td_error_std > 6 * suited > 0 and errors.count >= 2000):
+            self.has_warned = True
+            warnings.warn(
+                f"The TD errors have a size of {self.size:.2g}, and for that the default `td_error_std`={self.td_error_std:g} "
+                f"is too {'small: training may diverge' if too_small else 'large: training will be slow'}. "
+                f"Pass `td_error_std`={suited:.2g}, or bring the rewards to a size near 1.",
+                stacklevel=2,
+            )

@@ -113,7 +113,7 @@ class LKTD(th.optim.Optimizer):
             self._start()
 
     def state_dict(self) -> dict[str, Any]:
-        self._read_groups()  # A schedule may have left NumPy scalars, which `weights_only` refuses.
+        self._read_changed_groups()  # A schedule may have left NumPy scalars, which `weights_only` refuses.
         return super().state_dict()
 
     def add_param_group(self, param_group: Group) -> None:
@@ -281,6 +281,8 @@ class LKTD(th.optim.Optimizer):
     def _read_changed_groups(self) -> Group:
         values = [group[name] for group in self.param_groups for name in SETTINGS]
         if len(values) != len(self._clean) or not all(map(operator.is_, values, self._clean)):
+            for group in self.param_groups:  # SB3's last rollout can overshoot, and take a linear schedule below 0.
+                group["lr"] = max(checks.finite("lr", group["lr"]), 0.0)
             self._read_groups()
             self._clean = [group[name] for group in self.param_groups for name in SETTINGS]
         return self.param_groups[0]

@@ -44,7 +44,9 @@ class LKTDPolicy(DQNPolicy):
         if not (batched and type(self) is LKTDPolicy and not self.training and (mlp := PlainMLP.of(self.q_net))):
             return super().predict(observation, state, episode_start, deterministic)
         with th.inference_mode():
-            return mlp.trace(th.as_tensor(observation, device=mlp.layers[0][0].device))[-1].cpu().numpy().argmax(1), state
+            return mlp.trace(th.as_tensor(np.array(observation), device=mlp.layers[0][0].device))[-1].cpu().numpy().argmax(
+                1
+            ), state
 
 
 class LKTDCnnPolicy(LKTDPolicy, CnnPolicy):

@@ -30,7 +30,7 @@ class Transitions(NamedTuple):
     def of(cls, samples: Any, next_actions: Tensor | None, gamma: float, target_network: QNetwork | None) -> "Transitions":
         """:param target_network: It fixes the semi-gradient's targets. ``None`` selects the true gradient."""
         discounts = ((1 - samples.dones) * (gamma if samples.discounts is None else samples.discounts)).flatten()
-        rewards = samples.rewards.flatten()
+        rewards, discounts = samples.rewards.flatten().float(), discounts.float()  # A NumPy gamma makes them float64.
         batch = cls(samples.observations, samples.actions, samples.next_observations, rewards, discounts, next_actions)
         if target_network is None:
             return batch

@@ -25,8 +25,12 @@ class EnsembleAlgorithm(EnsemblePredictor, BaseAlgorithm):
     max_storage_mb: float = 4096
 
     def _setup_ensemble(self, network: th.nn.Module) -> None:
-        self.ensemble = Ensemble(network, *(read(name, getattr(self, name)) for name, read in ARGUMENTS.items()))
-        self.ensemble_size, self.ensemble_interval = self.ensemble.size, self.ensemble.interval
+        """Follow the model's settings as they are now. The members are kept unless the network has changed its shape."""
+        ensemble = Ensemble(network, *(read(name, getattr(self, name)) for name, read in ARGUMENTS.items()))
+        if hasattr(self, "ensemble") and self.ensemble.shapes == ensemble.shapes:
+            ensemble.load_state_dict(self.ensemble.state_dict())
+        # The size is saved, so that no later default can cut the ensemble short.
+        self.ensemble, self.ensemble_size = ensemble, ensemble.size
 
     def set_parameters(self, *args: Any, **kwargs: Any) -> None:
         """Set the weights, as in SB3. The ensemble is emptied, because its members are of another chain."""

@@ -47,7 +47,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         if not isinstance(self.model, DQN):
             raise ValueError(f"QEnsembleCallback needs a DQN, but got {type(self.model).__name__}.")
         ensemble = Ensemble(self.model.q_net, *self._arguments)
-        if hasattr(self, "ensemble"):
+        if hasattr(self, "ensemble") and self.model._n_updates:  # A model that is still untrained starts a new chain.
             ensemble.load_state_dict(self.ensemble.state_dict())
         self.ensemble = ensemble
 

@@ -83,14 +83,14 @@ def predict_grid(
     coordinates: tuple[int, int] = (0, 1),
     bounds: Bounds | None = None,
     observation: ArrayLike | None = None,
-    raw: bool = False,
+    raw: bool | None = None,
 ) -> tuple[QPosterior, Bounds]:
     """Call ``predict_q`` at the centres of a square grid, row by row, and return the result with the grid's bounds.
 
     :param coordinates: The two entries of the observation that vary.
     :param bounds: (low, high) for each of the two. By default those of the space.
     :param observation: The values of the other entries. By default 0.
-    :param raw: Whether all these are before the model's ``VecNormalize``.
+    :param raw: Whether all these are before the model's ``VecNormalize``, as they are by default if it has one.
     """
     space, cells = model._dqn.observation_space, checks.count("cells", cells)
     if not isinstance(space, spaces.Box) or len(space.shape) != 1 or space.shape[0] < 2:
@@ -103,7 +103,7 @@ def predict_grid(
     bounds = (limits[0, 0], limits[0, 1]), (limits[1, 0], limits[1, 1])
     points = np.zeros((cells**2, *space.shape)) + (0 if observation is None else np.asarray(observation))
     points[:, list(coordinates)] = np.stack(_centres(bounds, cells), axis=-1).reshape(-1, 2)
-    return model.predict_q(points, raw=raw), bounds
+    return model.predict_q(points, raw=model._dqn.get_vec_normalize_env() is not None if raw is None else raw), bounds
 
 
 def draw_shares(

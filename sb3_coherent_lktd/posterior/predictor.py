@@ -59,13 +59,11 @@ class EnsemblePredictor:
         return samples if batched else samples[:, 0]
 
     def _normalized(self, observation: Any) -> Observation:
-        if self._dqn.get_env() is None:
-            raise ValueError(
-                "`raw=True` needs the model's environment, for its VecNormalize. Pass that to `load` or `set_env`."
-            )
         normalizer = self._dqn.get_vec_normalize_env()
         if normalizer is None:
-            return observation
+            raise ValueError(
+                "`raw=True` needs the model's environment to have its VecNormalize. Pass it to `load` or `set_env`."
+            )
         return normalizer.normalize_obs(observation if isinstance(observation, dict) else np.asarray(observation))
 
 

@@ -26,11 +26,11 @@ def sample_coherent_a2c(trial: Trial, n_actions: int, n_envs: int, additional_ar
 
 
 def sample_coherent_sac(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
-    return hyperparams_opt.sample_sac_params(trial, n_actions, n_envs, additional_args) | _sample_noise(trial, (0.01, 0.1))
+    return hyperparams_opt.sample_sac_params(trial, n_actions, n_envs, additional_args) | _sample_noise(trial, (0.01, 0.05))
 
 
 def sample_coherent_tqc(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
-    return hyperparams_opt.sample_tqc_params(trial, n_actions, n_envs, additional_args) | _sample_noise(trial, (0.01, 0.1))
+    return hyperparams_opt.sample_tqc_params(trial, n_actions, n_envs, additional_args) | _sample_noise(trial, (0.01, 0.05))
 
 
 def convert_coherent_ppo(sampled: dict[str, Any]) -> dict[str, Any]:

@@ -50,3 +50,20 @@ def test_set_mode_is_train_and_respects_an_override():
     for mode in (False, True):
         set_mode(network, mode)
         assert [module.training for module in network.modules()] == [mode, mode, mode, False]
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda policy, hook: policy.features_extractor.flatten.register_forward_hook(hook),
+        lambda policy, hook: policy.action_net.register_forward_pre_hook(hook),
+        lambda policy, hook: th.nn.modules.module.register_module_forward_hook(
+            lambda module, *_: (module is policy.action_net and hook()) or None
+        ),
+    ],
+)
+def test_a_hook_for_one_rollout_is_called_at_every_step(algo, register):
+    calls, handles = [], []
+    start = lambda call: handles.append(register(call.model.policy, lambda *_: calls.append(1)))  # noqa: E731
+    make(algo).learn(16, Call(start=start, end=lambda call: handles[0].remove()))
+    assert len(calls) >= 16

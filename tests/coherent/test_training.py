@@ -198,3 +198,19 @@ def test_tensorboard_and_the_progress_bar(algo, tmp_path):
     tags = set(EventAccumulator(str(tmp_path / f"{algo.__name__}_1")).Reload().Tags()["scalars"])
     assert {"rollout/coherent_share", "rollout/noise_autocorrelation", "rollout/weight_std", "train/value_loss"} <= tags
     assert "rollout/continuity_cost" not in tags
+
+
+def test_freezing_the_action_noise_on_the_policy_holds(algo):
+    model = make(algo)
+    model.policy.log_std.requires_grad, before = False, model.policy.log_std.clone()
+    assert model.learn(16).policy.log_std.equal(before) and model.learn_action_std is False
+
+
+def test_the_noise_has_no_weight_decay(algo):
+    optimizer = make(algo, policy_kwargs={"optimizer_class": th.optim.AdamW}).policy.optimizer
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.01, 0]
+
+
+def test_a_nan_observation_gives_no_action(algo):
+    with pytest.raises(ValueError, match="not finite"):
+        make(algo).predict(np.full(3, np.nan))

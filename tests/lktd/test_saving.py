@@ -114,3 +114,27 @@ def test_files_of_format_1_open_and_train(cls):
     assert model.policy.optimizer.param_groups[0]["temperature"] == 0.125
     before = weights(model)
     assert not weights(model.learn(8, reset_num_timesteps=False)).equal(before)
+
+
+def test_another_optimizer_starts_afresh_and_refuses_the_saved_ones_arguments():
+    file = saved(make(LKTDDQN, optimizer_class="Adam").learn(20))
+    model = LKTDDQN.load(file, discrete_env(), optimizer_class="RMSprop").learn(12)
+    assert [state["step"] for state in model.policy.optimizer.state.values()] == [1] * 4
+    with pytest.raises(ValueError, match=r"has `eps`.*custom_objects"):
+        LKTDDQN.load(saved(make(DQN, policy_kwargs={"optimizer_kwargs": {"eps": 1e-5}})))
+
+
+def test_a_loaded_buffer_takes_the_models_returns(tmp_path):
+    model = make(LKTDDQN, n_steps=3, gamma=np.float64(0.9)).learn(20)
+    model.save_replay_buffer(tmp_path / "buffer")
+    model = LKTDDQN.load(saved(model), n_steps=5, gamma=0.5)
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert (model.replay_buffer.n_steps, model.replay_buffer.gamma) == (5, 0.5)
+    with pytest.raises(TypeError, match="n_steps"):
+        make(LKTDDQN, replay_buffer_kwargs={"n_steps": 3})
+
+
+def test_a_change_to_the_model_or_to_the_optimizers_group_holds():
+    model = make(LKTDDQN)
+    model.policy.optimizer.param_groups[0]["temperature"], model.prior_std = 0, 7
+    assert [model.learn(20).policy.optimizer.param_groups[0][name] for name in ("temperature", "prior_std")] == [0, 7]

@@ -60,21 +60,40 @@ def test_other_networks_are_not_taken_for_plain(build):
     assert PlainMLP.of(build()) is None
 
 
-def test_gradients_are_there_outside_a_step_and_for_inputs():
+def test_only_dqns_own_backward_pass_goes_without_gradients():
     model = make(DQN, policy_kwargs={"optimizer_class": LKTD}).learn(20)
-    model.q_net(th.ones(2, 3))[:, 0].sum().backward()
-    assert model.q_net.q_net[-1].bias.grad.tolist() == [2, 0, 0]
-    model.policy.optimizer.zero_grad()
-    model.q_net(inputs := th.ones(2, 3, requires_grad=True))[:, 0].sum().backward()
+    optimizer, bias = model.policy.optimizer, model.q_net.q_net[-1].bias
+    assert bias.grad is None
+    for _ in range(2):
+        optimizer.zero_grad()
+        model.q_net(th.ones(2, 3))[:, 0].sum().backward()
+        assert bias.grad.tolist() == [2, 0, 0]
+    values = model.q_net(inputs := th.ones(2, 3, requires_grad=True))
+    optimizer.zero_grad()
+    values[:, 0].sum().backward()
     assert inputs.grad.any()
 
 
-def test_a_penalty_on_a_plain_network_is_refused():
-    model = make(DQN, policy_kwargs={"optimizer_class": LKTD})
+def test_a_penalty_on_a_plain_network_is_refused_at_once():
+    model = make(DQN, policy_kwargs={"optimizer_class": LKTD}).learn(20)
+    loss = model.q_net(th.ones(2, 3))[:, 0].square().mean() + model.q_net.q_net[0].weight.square().sum()
     model.policy.optimizer.zero_grad()
-    (model.q_net(th.ones(2, 3))[:, 0].square().mean() + model.q_net.q_net[0].weight.square().sum()).backward()
+    loss.backward()
     with pytest.raises(ValueError, match="penalties"):
         model.policy.optimizer.step()
+
+
+def test_a_replaced_layer_reaches_the_target():
+    model = make(LKTDDQN, target_update_interval=1)
+    for network in (model.q_net, model.q_net_target):
+        network.q_net[-1] = nn.Linear(5, 3)
+    assert model.learn(4).q_net_target.q_net[-1].weight.equal(model.q_net.q_net[-1].weight)
+
+
+def test_predict_takes_a_reversed_view():
+    model, observations = make(LKTDDQN), np.random.randn(9, 3)
+    expected = model.predict(observations, deterministic=True)[0]
+    assert model.predict(observations[::-1], deterministic=True)[0].tolist() == expected[::-1].tolist()
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])

@@ -9,7 +9,7 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_coherent_lktd import LKTD, LKTDDQN, LKTDCnnPolicy, LKTDLogCallback, LKTDMultiInputPolicy, LKTDPolicy
-from tests.helpers import saved, weights
+from tests.helpers import Extractor, saved, weights
 from tests.lktd import oracle
 from tests.lktd.helpers import discrete_env, make
 
@@ -89,3 +89,30 @@ def test_the_callback_logs_what_the_optimizer_measured():
     assert 0 < logs["train/td_error"] <= logs["train/td_error_std"] <= 1
     with pytest.raises(ValueError, match="got Adam"):
         make(DQN).learn(1, LKTDLogCallback())
+
+
+@pytest.mark.parametrize("cls", [DQN, LKTDDQN])
+def test_a_linear_schedule_that_overshoots_ends_at_0(cls):
+    model = make(cls, policy_kwargs=SWAP, learning_rate=lambda left: 1e-3 * left).learn(18)
+    assert cls.load(saved(model)).policy.optimizer.param_groups[0]["lr"] == 0
+
+
+def test_lktddqn_takes_over_a_swaps_settings():
+    file = saved(make(DQN, policy_kwargs=SWAP | {"optimizer_kwargs": {"temperature": 0.5, "population": 99}}))
+    group = LKTDDQN.load(file, population=7).policy.optimizer.param_groups[0]
+    assert (group["temperature"], group["population"]) == (0.5, 7)
+
+
+def test_a_part_of_the_network_may_be_called_first():
+    def run(part_first):
+        model = make(DQN, policy_kwargs=SWAP | {"features_extractor_class": LinearExtractor})
+        if part_first:
+            model.q_net.features_extractor(th.ones(2, 3))
+        return weights(model.learn(20))
+
+    class LinearExtractor(Extractor):
+        def __init__(self, observation_space):
+            super().__init__(observation_space)
+            del self.layers[-1]
+
+    assert run(part_first=True).equal(run(part_first=False))

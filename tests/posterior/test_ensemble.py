@@ -134,6 +134,18 @@ def test_the_callback_saves_at_the_end_and_refuses_other_files(tmp_path):
         PPO("MlpPolicy", "CartPole-v1").learn(1, QEnsembleCallback())
 
 
+def test_a_new_size_takes_effect_with_its_own_default_interval():
+    model = LKTDDQN.load(saved(make(LKTDDQN, ensemble_size=0)), discrete_env(), ensemble_size=5000).learn(20)
+    assert len(model.ensemble) == 3
+    model.ensemble_size = 2
+    assert len(model.learn(0).ensemble) == 2
+
+
+def test_a_callback_does_not_mix_two_models():
+    callback = QEnsembleCallback(ensemble_interval=1)
+    assert [make(DQN, seed=seed).learn(20, callback) and len(callback.ensemble) for seed in (0, 1)] == [3, 3]
+
+
 def test_keeping_an_ensemble_changes_no_weight(cls):
     (kept := Run(cls)).learn(20)
     (none := Run(cls, size=0)).learn(20)
@@ -145,7 +157,7 @@ def test_keeping_an_ensemble_changes_no_weight(cls):
 @pytest.mark.parametrize(("layers", "size", "interval"), [([5], 1000, 5), ([256, 256], 124, 41)])
 def test_the_default_is_what_fits_in_32_mb(layers, size, interval):
     model = make(LKTDDQN, policy_kwargs={"net_arch": layers})
-    assert (model.ensemble_size, model.ensemble_interval) == (size, interval)
+    assert (model.ensemble.size, model.ensemble.interval) == (size, interval)
 
 
 def test_a_thousand_members_on_ten_thousand_observations_take_little_more_than_their_result():

@@ -4,6 +4,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_coherent_lktd import LKTDDQN
 from sb3_coherent_lktd.posterior.plots import plot_q_densities, plot_value_surface, plot_vote_map
@@ -39,6 +40,12 @@ def test_the_vote_map_has_the_first_coordinate_across_and_the_second_up(model):
     shares = [ax.images[0].get_array().tolist() for ax in figure.axes[:3]]
     assert shares == [[[0, 0], [1, 0]], [[1, 0], [0, 0]], [[0, 1], [0, 1]]]
     assert figure.axes[0].images[0].origin == "lower" and figure.axes[0].get_xlim() == (0, 4)
+
+
+def test_maps_are_in_the_tasks_own_units(model):
+    model.set_env(env := VecNormalize(model.env))
+    env.obs_rms.mean[1] = 5
+    assert not plot_vote_map(model).axes[1].images[0].get_array().any()
 
 
 def test_the_surface_is_the_value_with_its_spread_as_colour(model):

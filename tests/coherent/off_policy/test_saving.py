@@ -111,3 +111,17 @@ def test_a_stock_actors_noise_starts_from_the_part_that_no_state_changes(algo):
 def test_loading_a_stock_model_points_to_from_plain(algo):
     with pytest.raises(ValueError, match=f"{algo.__name__}.from_plain"):
         algo.load(saved(make(algo.plain_class)))
+
+
+def test_the_stock_class_says_that_it_does_not_explore_coherently(algo):
+    with pytest.warns(match="`beta` has no effect"):
+        algo.plain_class.load(saved(make(algo)), ToyEnv()).learn(2)
+
+
+def test_from_plain_copies_the_buffer_and_a_frozen_actor_lets_the_critic_warm_up(algo):
+    plain = make(algo.plain_class, use_sde=True).learn(6)
+    model = algo.from_plain(plain)
+    before = model.actor.requires_grad_(False).weight_log_std.clone()
+    assert model.learn(2, reset_num_timesteps=False).actor.weight_log_std.equal(before)
+    assert (plain.replay_buffer.size(), model.replay_buffer.size()) == (6, 8)
+    assert model.to_plain(use_sde=False).actor.mu.weight.equal(plain.actor.mu[0].weight)

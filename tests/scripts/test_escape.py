@@ -1,21 +1,6 @@
-import importlib
 import json
-import sys
-from pathlib import Path
 
 import pytest
-
-
-@pytest.fixture
-def script(monkeypatch, tmp_path, capsys):
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *arguments])
-        importlib.import_module(name).main()
-        return capsys.readouterr().out
-
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
-    monkeypatch.chdir(tmp_path)
-    return run
 
 
 def test_the_escape_script_makes_every_table_and_figure_and_repeats_no_run(script, tmp_path):

@@ -1,0 +1,100 @@
+"""Run a study of arms, environments and seeds through the Zoo, and report on it. docs/studies.md has the format.
+
+python scripts/compare.py studies/table6.yml                     # run what is missing, then report
+python scripts/compare.py studies/table6.yml --ray-address auto  # on a Ray cluster
+python scripts/compare.py studies/table6.yml --report            # from the stored curves, with no training
+"""
+
+import argparse
+import importlib.util
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from tqdm import tqdm
+
+if TYPE_CHECKING:
+    from comparison.study import Study
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("study", type=Path)
+    where, only = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
+    where.add_argument("--jobs", type=int, default=-1, help="runs at a time. By default one for each core")
+    where.add_argument("--ray-address", help="of a running cluster")
+    only.add_argument("--check", action="store_true", help="only check the study, and say what is left to run")
+    only.add_argument("--report", action="store_true", help="only write the report")
+    parser.add_argument("--retry-failed", action="store_true", help="run the failed runs again")
+    parser.add_argument("--results", type=Path, default=Path("results/studies"), help="the folder for curves and reports")
+    parser.add_argument("--logs", type=Path, default=Path("logs"), help="the folder for the Zoo's logs")
+    args = parser.parse_args()
+    if args.jobs == 0:
+        parser.error("--jobs must not be 0")
+    for module, extra in [("joblib", "bench"), ("rliable", "bench"), *([("ray", "ray")] if args.ray_address else [])]:
+        if importlib.util.find_spec(module) is None:
+            parser.error(f"{module} is missing. Install the extra: pip install '.[{extra}]'")
+    return args
+
+
+def train(args: argparse.Namespace, study: "Study", curves: Path) -> None:
+    from comparison import records, running
+
+    pairs = records.read(curves, study)
+    left = [run for run, record in pairs if record is None or (args.retry_failed and record["status"] == "failed")]
+    print(f"{len(left)} of {len(pairs)} runs are left.", file=sys.stderr)
+    if args.check or not left:
+        return
+    for folder in (args.results, args.logs):  # A folder that cannot be made should not cost a run.
+        folder.mkdir(parents=True, exist_ok=True)
+    outcomes = running.on_ray(left, args.ray_address) if args.ray_address else running.locally(left, args.jobs)
+    with tqdm(total=sum(run.hyperparams["n_timesteps"] for run in left), unit=" steps", unit_scale=True, smoothing=0) as bar:
+        for done, (run, result, files) in enumerate(outcomes, start=1):
+            records.write(curves, args.logs / study.name, run, result, files)
+            if result["status"] == "failed":
+                bar.write(f"Failed: {run.arm} on {run.env}, seed {run.seed}: {result['error']}", file=sys.stderr)
+            bar.set_description(f"{done} of {len(left)} runs", refresh=False)
+            bar.update(run.hyperparams["n_timesteps"])
+
+
+def write_report(study: "Study", curves: Path) -> int:
+    """Write the Markdown and the picture beside the curves, and return how many runs have failed."""
+    from comparison import records, report
+
+    pairs = records.read(curves, study)
+    seeds, cells = report.gather(study, pairs)
+    if not seeds:
+        raise ValueError(f"{curves} has no seed that has ended in every arm and environment, under today's settings.")
+    failed = [(run, record) for run, record in pairs if record and record["status"] == "failed"]
+    parts = [f"# {report.text(study.name)}", f"{len(seeds)} of {len(study.seeds)} seeds: {', '.join(map(str, seeds))}."]
+    parts += [report.tables(study, cells), f"![Learning curves]({quote(study.name)}.png)"]
+    if failed:
+        lines = [f"- {report.text(f'{run.arm} on {run.env}, seed {run.seed}: ' + record['error'])}" for run, record in failed]
+        parts += ["These runs failed, and each counts as its task's lowest evaluation:", "\n".join(lines)]
+    report.draw(study, cells, curves.with_suffix(".png"))
+    curves.with_suffix(".md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    print(*parts, sep="\n\n")
+    return len(failed)
+
+
+def main() -> None:
+    args = parse_arguments()
+    from comparison.study import load  # after the arguments, so that `--help` need not wait for torch
+
+    try:
+        study = load(args.study, build_models=not args.report)
+        curves = args.results / f"{study.name}.jsonl"
+        if not args.report:
+            train(args, study, curves)
+        if not args.check and (failed := write_report(study, curves)):
+            sys.exit(f"{failed} runs failed. Their output is in {args.logs / study.name / '.failed'}.")
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Studies: many Zoo runs over arms, environments and seeds. ``scripts/compare.py`` is the command."""

@@ -1,0 +1,70 @@
+"""One run: the Zoo's ``train``, with a callback that writes ``curves.json`` if and only if training completes.
+
+A worker is sent this file's text, and runs it in an empty folder with the Zoo's arguments.
+"""
+
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+
+
+class Recorder(BaseCallback):
+    """Keep the training episodes' rewards, and the continuity cost of any algorithm's actions."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.episodes: list[tuple[int, float]] = []
+        self.changes, self.pairs = 0.0, 0
+        self.last: tuple[np.ndarray, np.ndarray] | None = None
+
+    def _on_step(self) -> bool:
+        self.episodes += [
+            (self.num_timesteps, float(info["episode"]["r"])) for info in self.locals["infos"] if "episode" in info
+        ]
+        space = self.model.action_space
+        if isinstance(space, spaces.Box):
+            actions = self.locals.get("clipped_actions", self.locals["actions"]) / np.where(
+                space.high > space.low, space.high - space.low, 1
+            )
+            if self.last is not None:
+                changes = (actions - self.last[0])[~self.last[1]]
+                self.changes, self.pairs = self.changes + float(np.square(changes).sum()), self.pairs + changes.size
+            self.last = actions, np.array(self.locals["dones"], dtype=bool)
+        return True
+
+    def _on_training_end(self) -> None:
+        evaluations = np.load(next(Path().rglob("evaluations.npz")))
+        steps, training = evaluations["timesteps"].tolist(), []
+        ends, rewards = np.array(self.episodes).reshape(-1, 2).T
+        for start, stop in zip([0, *steps], steps, strict=False):
+            within = rewards[(start < ends) & (ends <= stop)]
+            training.append(float(f"{within.mean():.4g}") if len(within) else training[-1] if training else None)
+        curves = {
+            "steps": steps,
+            "evaluation": [float(f"{reward:.4g}") for reward in evaluations["results"].mean(axis=1)],
+            "training": training,
+            "continuity_cost": float(f"{self.changes / self.pairs:.4g}") if self.pairs else None,
+        }
+        Path("curves.json").write_text(json.dumps(curves, allow_nan=False))
+
+
+def end_with_parent() -> None:
+    """The parent holds standard input open, so this returns however it dies."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    from rl_zoo3.train import train
+
+    import sb3_coherent_lktd
+
+    sb3_coherent_lktd.register()
+    train()

@@ -1,0 +1,197 @@
+"""A study, and the runs that it stands for."""
+
+import argparse
+import contextlib
+import copy
+import hashlib
+import io
+import json
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import rl_zoo3
+import yaml
+from rl_zoo3.exp_manager import ExperimentManager
+
+from comparison.reading import Section, plain, read, suggestion
+from sb3_coherent_lktd import register
+from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.zoo.registration import ALGORITHMS, hyperparams_path
+
+KEYS = ("environments", "seeds", "arms", "eval_freq", "eval_episodes", "focus")
+ARM_KEYS = ("algo", "config", "entry", "params", "without")
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that a worker needs, with no reference to a file."""
+
+    arm: str
+    env: str
+    seed: int
+    algo: str
+    hyperparams: dict[str, Any]
+    eval_freq: int
+    eval_episodes: int
+
+    @property
+    def key(self) -> tuple[str, str, int, str]:
+        """Its last part changes with any setting."""
+        settings = json.dumps([self.algo, self.hyperparams, self.eval_freq, self.eval_episodes], sort_keys=True, default=str)
+        return self.arm, self.env, self.seed, hashlib.sha256(settings.encode()).hexdigest()[:12]
+
+    @property
+    def folder(self) -> Path:
+        """Where its logs go. Each arm's folder is a log folder of the Zoo's, with the seed as the experiment's number."""
+        name = re.sub(r"[^\w.=-]+", "_", self.arm).strip("._")[:60]
+        if name != self.arm:
+            name += "-" + hashlib.sha256(self.arm.encode()).hexdigest()[:6]
+        return Path(name, self.algo, f"{self.env.replace('/', '-')}_{self.seed}")
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    arms: list[str]
+    #: For each environment, the rewards that count as 0 and as 1, if the study gives them.
+    environments: dict[str, tuple[float, float] | None]
+    seeds: list[int]
+    #: The arm whose probability of improving on each other one is reported.
+    focus: str
+    runs: list[Run]
+
+
+def load(path: Path, build_models: bool = True) -> Study:
+    """Read a study, and raise a ``StudyError`` for its first mistake.
+
+    :param build_models: Whether to build each arm's model on each environment, which finds wrong hyperparameters.
+    """
+    register()
+    top = read(path)
+    top.allow(KEYS, required=KEYS[:3])
+    with top.at("seeds") as value:
+        seeds = _seeds(value)
+    evaluation = []
+    for key, default in (("eval_freq", 5000), ("eval_episodes", 10)):
+        with top.at(key) as value:
+            evaluation.append(checks.count(key, default if value is None else value))
+    environments, arms = _environments(top), top.section("arms")
+    with top.at("arms"):
+        if not arms or len({name.casefold() for name in arms}) < len(arms):
+            raise ValueError("it needs one arm or more, whose names differ in more than letter case.")
+    with top.at("focus") as value:
+        if (focus := [*arms][-1] if value is None else str(value)) not in arms:
+            raise ValueError(f"there is no arm `{focus}`. {suggestion(focus, arms)}")
+
+    cells = []
+    for name in arms:
+        arm = arms.section(name)
+        arm.allow([*ARM_KEYS, "on"], required=["algo"])
+        arm.section("on").allow(environments)
+        for env, (steps, _) in environments.items():
+            special = arm.section("on").section(env)
+            special.allow(ARM_KEYS[1:])
+            algo, hyperparams = _resolve(arm, special, env, path.parent)
+            with arms.at(name):
+                hyperparams["n_timesteps"] = checks.count("n_timesteps", steps or hyperparams.get("n_timesteps"))
+                if hyperparams["n_timesteps"] < evaluation[0]:
+                    raise ValueError(
+                        f"its {hyperparams['n_timesteps']} steps on {env} end before the first evaluation. Lower `eval_freq`."
+                    )
+            cells.append((name, env, algo, hyperparams, [arm.section("params"), special.section("params")]))
+    for name, env, algo, hyperparams, sections in cells if build_models else ():
+        try:
+            _build(algo, env, hyperparams)
+        except Exception as error:
+            named = [
+                (section, key) for section in sections for key in section if re.search(rf"\b{re.escape(key)}\b", str(error))
+            ]
+            section, key = named[-1] if named else (arms, name)
+            with section.at(key):
+                raise ValueError(f"{algo} cannot be built on {env}: {error or type(error).__name__}") from error
+    # Seed by seed, so that a study that is stopped early is even.
+    runs = [
+        Run(name, env, seed, algo, hyperparams, *evaluation) for seed in seeds for name, env, algo, hyperparams, _ in cells
+    ]
+    return Study(path.stem, [*arms], {env: scale for env, (_, scale) in environments.items()}, seeds, focus, runs)
+
+
+def _seeds(value: Any) -> list[int]:
+    seeds: list[int] = []
+    for item in value if isinstance(value, list) else str(value).split(","):
+        span = re.fullmatch(r"\s*(\d+)\s*(?:-|\.\.)\s*(\d+)\s*", str(item))
+        first, last = map(int, span.groups()) if span else [checks.whole("seed", item)] * 2
+        if not first <= last < min(2**32, first + 100_000):
+            raise ValueError(f"{item!r} must be a seed below 2**32, or a rising range of at most 100,000 such as 1-5.")
+        seeds += range(first, last + 1)
+    if not seeds or len({*seeds}) < len(seeds):
+        raise ValueError(f"it needs one seed or more, each once, but got {value!r}.")
+    return seeds
+
+
+def _environments(top: Section) -> dict[str, tuple[int | None, tuple[float, float] | None]]:
+    """Return each one's steps and scale. They may be a mapping, a list of names or one name."""
+    section = top["environments"]
+    if not isinstance(section, Section):
+        names = [*map(str, section)] if isinstance(section, list) else [name.strip() for name in str(section).split(",")]
+        section = Section.fromkeys(names)
+        section.file, section.line, section.lines = top.file, top.lines["environments"], {}
+    with top.at("environments"):
+        if not section:
+            raise ValueError("it needs one or more.")
+    result = {}
+    for env in section:
+        with section.at(env):
+            if env not in gym.registry:
+                raise ValueError(f"gymnasium has no such environment. {suggestion(env, gym.registry)}")
+        options = section.section(env)
+        options.allow(["steps", "scale"])
+        with options.at("steps") as value:
+            steps = checks.optional(checks.count)("steps", value)
+        with options.at("scale") as value:
+            scale = tuple(checks.finite("scale", end) for end in value) if isinstance(value, list) else value
+            if scale is not None and not (isinstance(scale, tuple) and len(scale) == 2 and scale[0] < scale[1]):
+                checks.refuse("scale", value, "[low, high], the rewards that count as 0 and as 1")
+        result[env] = steps, scale
+    return result
+
+
+def _resolve(arm: Section, special: Section, env: str, folder: Path) -> tuple[str, dict[str, Any]]:
+    """Return an arm's algorithm, and its Zoo entry for one environment with the study's changes."""
+    with arm.at("algo") as value:
+        if (algo := str(value).strip().lower()) not in rl_zoo3.ALGOS:
+            raise ValueError(f"the Zoo has no `{value}`. {suggestion(algo, rl_zoo3.ALGOS)}")
+    with (special if "config" in special else arm).at("config") as value:
+        stock = Path(rl_zoo3.__file__).parent / "hyperparams" / f"{algo}.yml"
+        path = folder / Path(str(value)).expanduser() if value else hyperparams_path(algo) if algo in ALGORITHMS else stock
+        if value and not path.exists() and hyperparams_path(path.stem).exists() and str(value) == path.name:
+            path = hyperparams_path(path.stem)
+        entries = yaml.safe_load(path.read_bytes())
+        if not isinstance(entries, dict):
+            raise ValueError(f"{path} is not a Zoo config in YAML.")
+    with (special if "entry" in special else arm).at("entry") as value:
+        is_atari = env not in entries and ExperimentManager.is_atari(env)
+        entry = value or (env if env in entries else "atari" if is_atari else "default")
+        if entry not in entries:
+            raise ValueError(f"{path.name} has no entry for {value or env}. {suggestion(str(value or env), entries)}")
+    hyperparams = dict(entries[entry])
+    for section in (arm, special):
+        with section.at("without") as value:
+            for key in value if isinstance(value, list) else [value] if value else []:
+                if key not in hyperparams and section is special:
+                    raise ValueError(f"the entry {entry} has no `{key}`.")
+                hyperparams.pop(key, None)
+        hyperparams |= plain(section.section("params"))
+    return algo, hyperparams
+
+
+def _build(algo: str, env: str, hyperparams: dict[str, Any]) -> None:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        (config := Path(folder, "entry.yml")).write_text(yaml.safe_dump({env: copy.deepcopy(hyperparams)}))
+        options = {"config": str(config), "eval_freq": 0, "save_freq": 0, "verbose": 0, "device": "cpu"}
+        model, _ = ExperimentManager(argparse.Namespace(), algo, env, folder, **options).setup_experiment()
+        model.get_env().close()

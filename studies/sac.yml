@@ -1,0 +1,17 @@
+# SAC on two classic tasks, with the chain restarted after every update, as in the paper, and carried on.
+environments:
+  Pendulum-v1: {steps: 2e4, scale: [-1200, -150]}
+  MountainCarContinuous-v0: {steps: 5e4, scale: [0, 100]}
+seeds: 201-205
+arms:
+  Independent noise:
+    algo: sac
+    params: {use_sde: false}
+  gSDE:
+    algo: sac
+    params: {use_sde: true}
+  Coherent, restarted:
+    algo: coherent_sac
+    params: {restart_on_update: true}
+  Coherent, carried:
+    algo: coherent_sac

@@ -1,0 +1,13 @@
+# The four tasks of Table 6 in "A Sampling Framework for Value-Based Reinforcement Learning", at its step counts.
+# The scale runs from about a random policy's reward to a solved task's.
+environments:
+  CartPole-v1: {steps: 5e4, scale: [20, 500]}
+  MountainCar-v0: {steps: 2e5, scale: [-200, -100]}
+  LunarLander-v3: {steps: 1.2e5, scale: [-200, 250]}
+  Acrobot-v1: {steps: 1e5, scale: [-500, -75]}
+seeds: 201-205
+arms:
+  Adam, Table 6: {algo: dqn, config: dqn_adam.yml}
+  Adam, RL Zoo: {algo: dqn}
+  Swap: {algo: dqn, params: {policy: sb3_coherent_lktd.LKTDPolicy}}
+  LKTD, Table 6: {algo: lktd_dqn}
