@@ -175,8 +175,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--growth", action="store_true")
     parser.add_argument("--only", nargs="+", default=[""])
-    parser.add_argument("--repeats", type=int, default=3, help="new processes, with the seeds 0, 1, ...")
-    parser.add_argument("--turns", type=int, default=5, help="timed turns of each process")
+    parser.add_argument("--repeats", type=int, default=2, help="new processes, with the seeds 0, 1, ...")
+    parser.add_argument("--turns", type=int, default=4, help="timed turns of each process")
     args = parser.parse_args()
     if min(args.repeats, args.turns) < 1:
         parser.error("--repeats and --turns must be 1 or more")

@@ -1,6 +1,6 @@
 # What beta does, on a task whose only reward lies at the end of a long, consistent push.
 environments:
-  MountainCarContinuous-v0: {steps: 4e4, scale: [0, 100]}
+  MountainCarContinuous-v0: {steps: 6e4, scale: [0, 100]}
 seeds: 201-205
 focus: beta 0.01
 arms:

@@ -55,19 +55,26 @@ class ErrorScaleCheck:
 
     def __init__(self, td_error_std: float, step_size: float) -> None:
         self.td_error_std, self.step_size = td_error_std, step_size
-        self.size, self.has_warned = 0.0, False
+        self.largest, self.largest_settled, self.has_warned = 0.0, 0.0, False
 
     def __call__(self, errors: RunningMeans) -> None:
+        present = math.sqrt(errors.means["squared_error"])
+        self.largest = max(self.largest, present)
         if self.has_warned or errors.count < 100:
             return
-        self.size = max(self.size, math.sqrt(errors.means["squared_error"]))
-        suited = (self.size / 5) ** (2 / 3) * math.sqrt(self.step_size / 1e-3)
-        too_small = self.td_error_std < suited / 6
+        # The first errors show large rewards at once. Small ones are hidden by the untrained network's own values.
+        self.largest_settled = max(self.largest_settled, present)
+        too_small = self.td_error_std < self._suited(self.largest) / 6
+        size = self.largest if too_small else self.largest_settled
+        suited = self._suited(size)
         if too_small or (self.td_error_std > 6 * suited > 0 and errors.count >= 2000):
             self.has_warned = True
             warnings.warn(
-                f"The TD errors have a size of {self.size:.2g}, and for that the default `td_error_std`={self.td_error_std:g} "
+                f"The TD errors have a size of {size:.2g}, and for that the default `td_error_std`={self.td_error_std:g} "
                 f"is too {'small: training may diverge' if too_small else 'large: training will be slow'}. "
                 f"Pass `td_error_std`={suited:.2g}, or bring the rewards to a size near 1.",
                 stacklevel=2,
             )
+
+    def _suited(self, size: float) -> float:
+        return (size / 5) ** (2 / 3) * math.sqrt(self.step_size / 1e-3)
