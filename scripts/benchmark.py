@@ -128,6 +128,11 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def stored_bytes(model: Any) -> int:
+    messages = getattr(getattr(model, "rollout_buffer", None), "messages", None)
+    return sum(part.nbytes for part in messages or getattr(getattr(model, "ensemble", None), "members", ()))
+
+
 def train_in_turns(arm: Arm, seed: int, pipe: Connection) -> None:
     """Answer each request with the time of one turn, the peak memory so far, and the bytes that are stored."""
     arguments, idle = dict(arm.arguments), peak_bytes()
@@ -139,8 +144,7 @@ def train_in_turns(arm: Arm, seed: int, pipe: Connection) -> None:
         started = time.process_time()
         model.learn(arm.steps, reset_num_timesteps=False)
         seconds = time.process_time() - started
-        messages = getattr(getattr(model, "rollout_buffer", None), "messages", None)
-        stored = sum(part.nbytes for part in messages or getattr(getattr(model, "ensemble", None), "members", ()))
+        stored = stored_bytes(model)
         pipe.send((seconds, peak_bytes() - stored, peak_bytes() - stored - idle, stored))
 
 

@@ -1,6 +1,7 @@
 """What every coherent algorithm adds to its parent: the arguments, the training chain and the conversions."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
@@ -117,11 +118,16 @@ class CoherentAlgorithm(BaseAlgorithm):
 
     @staticmethod
     @contextlib.contextmanager
-    def _checking_gradients(*optimizers: th.optim.Optimizer | None) -> Iterator[None]:
-        """Raise before any of the optimizers takes a step on a non-finite gradient."""
+    def _checking_gradients(*optimizers: th.optim.Optimizer | None, clipped: bool = False) -> Iterator[None]:
+        """Raise before any of the optimizers takes a step on a non-finite gradient.
+
+        :param clipped: Whether their norm has been clipped, which turns all to NaN or to 0 unless all are finite.
+        """
 
         def check(optimizer: th.optim.Optimizer, *_: Any) -> None:
             gradients = [item.grad for group in optimizer.param_groups for item in group["params"] if item.grad is not None]
+            if clipped and gradients and 0 < gradients[-1].norm().item() < math.inf:
+                return
             if gradients:  # A frozen actor has none.
                 checks.check_finite("loss or gradient", th.stack(th._foreach_norm(gradients)).sum().item())
 

@@ -1,5 +1,7 @@
 """What :class:`CoherentSAC` and :class:`CoherentTQC` add to their parents."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -86,8 +88,33 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         self._updated = True
-        with self._checking_gradients(self.ent_coef_optimizer, self.critic.optimizer, self._actor.optimizer):
+        optimizers = self.ent_coef_optimizer, self.critic.optimizer, self._actor.optimizer
+        with self._checking_gradients(*optimizers), self._sparing_critic_gradients():
             super().train(gradient_steps, batch_size)
+
+    @contextlib.contextmanager
+    def _sparing_critic_gradients(self) -> Iterator[None]:
+        """The actor's loss passes through the critics, and SB3 computes their weights' gradients only to discard them."""
+        critic, actor = self.critic.optimizer, self._actor.optimizer
+        own = {id(item) for group in actor.param_groups for item in group["params"]}
+        weights = [
+            item for group in critic.param_groups for item in group["params"] if item.requires_grad and id(item) not in own
+        ]
+
+        def require(required: bool) -> None:
+            for weight in weights:
+                weight.requires_grad = required
+
+        if not any(item.requires_grad for item in actor.param_groups[0]["params"]):
+            weights.clear()  # With a frozen actor, its loss would be left with no gradient at all.
+        try:
+            with (
+                critic.register_step_post_hook(lambda *_: require(False)),
+                actor.register_step_post_hook(lambda *_: require(True)),
+            ):
+                yield
+        finally:
+            require(True)
 
     def dump_logs(self) -> None:
         stds = (log_std.detach().exp().cpu().numpy() for log_std in (self._actor.weight_log_std, self._actor.log_std))

@@ -123,7 +123,7 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
         errors = (self.rollout_buffer.returns - self.rollout_buffer.values).ravel()
         with np.errstate(over="ignore"):
             checks.check_finite("value loss", float(errors @ errors))
-        with self.policy.shortcuts(), self._checking_gradients(self.policy.optimizer):
+        with self.policy.shortcuts(), self._checking_gradients(self.policy.optimizer, clipped=True):
             super().train()
 
     def dump_logs(self, iteration: int = 0) -> None:

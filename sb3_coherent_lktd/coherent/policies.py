@@ -68,6 +68,9 @@ def make_optimizer(policy: BaseModel, actor: nn.Module, learning_rate: float) ->
     arguments = {"lr": learning_rate, **policy.optimizer_kwargs}
     groups: list[dict[str, Any]] = [{"params": rest}, {"params": noise}]
     optimizer = policy.optimizer_class(groups, **arguments)
+    for group in optimizer.param_groups:  # The same steps with fewer calls, as torch takes them on a GPU
+        if group.get("foreach", False) is None and not (group.get("fused") or group.get("differentiable")):
+            group["foreach"] = True
     if "weight_decay" in optimizer.param_groups[-1]:  # It would pull every standard deviation towards 1.
         optimizer.param_groups[-1]["weight_decay"] = 0.0
     return optimizer

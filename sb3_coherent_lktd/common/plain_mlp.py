@@ -19,11 +19,11 @@ class _Activation(NamedTuple):
 
 
 def _through_relu(gradient: Tensor, output: Tensor) -> Tensor:
-    return gradient.mul_(output.sign())
+    return th.ops.aten.threshold_backward.default(gradient, output, 0)
 
 
 def _through_tanh(gradient: Tensor, output: Tensor) -> Tensor:
-    return gradient.mul_(1 - output.square())
+    return th.ops.aten.tanh_backward.default(gradient, output)
 
 
 _ACTIVATIONS: dict[type, _Activation] = {
@@ -79,6 +79,18 @@ class PlainMLP(NamedTuple):
         for (weight, bias), activation in zip(self.layers, self.activations, strict=False):
             values.append(activation.apply(nn.functional.linear(values[-1], weight, bias)))
         return [*values, nn.functional.linear(values[-1], *self.layers[-1])]
+
+    def inputs_behind(self, output: Tensor) -> list[Tensor] | None:
+        """Return each layer's input from the graph of an ordinary call on a batch, or ``None`` if the graph is another."""
+        inputs: list[Tensor] = []
+        node: Any = output.grad_fn
+        for index in range(len(self.layers)):
+            if index:
+                node = node.next_functions[1][0].next_functions[0][0]  # from a layer, through the activation before it
+            if not hasattr(type(node), "_saved_mat1"):
+                return None
+            inputs.append(node._saved_mat1)
+        return inputs[::-1]
 
     def jacobian(self, inputs: list[Tensor], direction: Tensor) -> Jacobian:
         """Return the Jacobian of the n values ``(direction * output)[i].sum()``, from a trace. Use no gradients."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.core import langevin
-from sb3_coherent_lktd.core.noise import standard_normal
+from sb3_coherent_lktd.core.noise import NoisePool
 
 
 class Change(NamedTuple):
@@ -27,8 +27,8 @@ class FlatGroup:
     def zeros(self) -> Tensor:
         return self.parameters[0].new_zeros(sum(self.sizes))
 
-    def noise(self) -> Tensor:
-        return standard_normal(sum(self.sizes), self.parameters[0])
+    def noise(self, pool: NoisePool) -> Tensor:
+        return pool.draw(sum(self.sizes), self.parameters[0])
 
     def forecast(self, step_size: float, temperature: float, noise: Tensor) -> Change:
         """Turn a draw of :meth:`noise` into the forecast, in place."""

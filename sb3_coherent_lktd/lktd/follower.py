@@ -63,7 +63,7 @@ class Follower:
         self._linearizer = Linearizer()
         self._layers: dict[nn.Module, list[nn.Module]] = {}
         self._passes: deque[_Pass | str] = deque(maxlen=3)  # A string says why a pass is of no use. Three are too many.
-        self._call: tuple[contextlib.ExitStack, list[Use]] | None = None
+        self._call: tuple[contextlib.ExitStack, list[Use], PlainMLP | None] | None = None
         self._paused = False
         self._starts = 0
         self._steps = 0
@@ -203,19 +203,18 @@ class Follower:
 
     def _before_call(self, network: nn.Module, inputs: tuple[Any, ...]) -> None:
         if th.is_grad_enabled() and not self._paused and self._call is None and not th.jit.is_tracing():
-            stack = contextlib.ExitStack()
-            self._call = stack, stack.enter_context(recording(self._layers[network]))
+            stack, mlp = contextlib.ExitStack(), PlainMLP.of(network)
+            if mlp and not (inputs and not inputs[0].requires_grad and mlp.is_within(self.parameters)):
+                mlp = None
+            self._call = stack, [] if mlp else stack.enter_context(recording(self._layers[network])), mlp
 
     def _after_call(self, network: nn.Module, inputs: tuple[Any, ...], output: Any) -> Tensor | None:
         if self._call is None:
             return None
-        (stack, uses), self._call = self._call, None
+        (stack, uses, mlp), self._call = self._call, None
         stack.close()
         if not (isinstance(output, Tensor) and output.requires_grad):
             return None
-        mlp = PlainMLP.of(network)
-        if mlp and not (inputs and not inputs[0].requires_grad and mlp.is_within(self.parameters)):
-            mlp = None
         # The hook lies on a copy, so it runs while the graph is whole, and its own backward passes do not set it off.
         copy, on_backward, starts = output.clone(), _Hook(self._on_backward), self._starts
         assert copy.grad_fn is not None
@@ -232,7 +231,7 @@ class Follower:
         That is so when our ``zero_grad`` came between the call and its backward pass, as it does in stock DQN.
         """
         self._keep_pass(output, uses, mlp, gradient)
-        if mlp and starts + 1 == self._starts and isinstance(kept := self._passes[-1], _Pass):
+        if mlp and starts + 1 == self._starts and self._passes and isinstance(kept := self._passes[-1], _Pass):
             self._passes[-1] = kept._replace(is_cut=True)
             return (None,)
         return None
@@ -252,9 +251,9 @@ class Follower:
             )
             return
         direction = used.to(rows.dtype).view(gradient.shape)
-        if mlp:
+        if mlp and (inputs := mlp.inputs_behind(output)):
             with th.inference_mode():
-                self._passes.append(_Pass(rows.sum(1), mlp.jacobian([use.input for use in uses], direction)))
+                self._passes.append(_Pass(rows.sum(1), mlp.jacobian(inputs, direction)))
             return
         self._paused = True  # A network that is a single layer is called again for its per-sample gradients.
         try:

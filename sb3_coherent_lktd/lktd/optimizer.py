@@ -14,6 +14,7 @@ from torch.optim.optimizer import ParamsT
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.core import langevin
 from sb3_coherent_lktd.core.jacobian import Jacobian
+from sb3_coherent_lktd.core.noise import NoisePool
 from sb3_coherent_lktd.lktd.flat import Change, apply, by_parameter, flat_groups
 from sb3_coherent_lktd.lktd.follower import Follower
 from sb3_coherent_lktd.lktd.linearization import pull_back
@@ -95,6 +96,7 @@ class LKTD(th.optim.Optimizer):
     def _start(self) -> None:
         self._follower = Follower(self.param_groups)
         self._steps = 0
+        self._noise = NoisePool()
         self._clean: list[Any] = []
         #: The errors, and the squared changes that drift and noise make in the outputs, at every 50th step.
         self.measurements = RunningMeans(memory=10)
@@ -139,7 +141,8 @@ class LKTD(th.optim.Optimizer):
                     parameter.normal_(std=group["prior_std"])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
+        if any(parameter.grad is not None for group in self.param_groups for parameter in group["params"]):
+            super().zero_grad(set_to_none)
         self._follower.start_step()
 
     @th.no_grad()
@@ -198,7 +201,7 @@ class LKTD(th.optim.Optimizer):
         groups = flat_groups(self.param_groups, jacobian.terms)
         step_sizes = {parameter: group.lr for group in groups for parameter in group.parameters}
         variance = _variance(settings, len(errors))
-        weight_noise = [group.noise() for group in groups]
+        weight_noise = [group.noise(self._noise) for group in groups]
         observation_noise = th.randn_like(errors)
         temperatures = {group.temperature for group in groups}
 
@@ -248,7 +251,8 @@ class LKTD(th.optim.Optimizer):
         groups = flat_groups(self.param_groups, jacobian.terms if jacobian else gradients)
         step_sizes = {parameter: decay * group.lr for group in groups for parameter in group.parameters}
         changes = [
-            group.forecast(decay * group.lr, group.temperature, group.noise() if noisy else group.zeros()) for group in groups
+            group.forecast(decay * group.lr, group.temperature, group.noise(self._noise) if noisy else group.zeros())
+            for group in groups
         ]
         parts = by_parameter(changes)
         if jacobian:

@@ -3,7 +3,7 @@ import pytest
 import torch as th
 from scipy import stats
 
-from sb3_coherent_lktd.core.noise import MIN_FAST_SIZE, standard_normal
+from sb3_coherent_lktd.core.noise import MIN_FAST_SIZE, POOL_SIZE, NoisePool, standard_normal
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(5000, th.float32), (200_001, th.float32), (MIN_FAST_SIZE, th.float64)])
@@ -30,3 +30,9 @@ def test_the_extreme_bits_give_finite_draws(monkeypatch):
 
     monkeypatch.setattr(np.random, "SFC64", Extremes)
     assert standard_normal(MIN_FAST_SIZE, th.ones(1))[:2].tolist() == pytest.approx([-5.42, 5.42], abs=0.01)
+
+
+def test_a_pool_hands_out_each_draw_once():
+    pool, size = NoisePool(), POOL_SIZE // 3
+    draws = th.stack([pool.draw(size, th.ones(1)) for _ in range(7)])
+    np.testing.assert_allclose(np.cov(draws), np.eye(7), atol=0.02)

@@ -10,7 +10,7 @@ from stable_baselines3.common.logger import KVWriter, Logger
 
 from sb3_coherent_lktd import CoherentSAC
 from tests.coherent.off_policy.helpers import before_tanh, make, still_envs
-from tests.helpers import Call, ToyEnv, toy_envs, weights
+from tests.helpers import Call, Extractor, ToyEnv, toy_envs, weights
 
 
 def literal_marginal(actor, observations):
@@ -156,3 +156,15 @@ def test_the_logs_describe_the_actions_taken(algo):
         "continuity_cost": np.square(np.diff(env.envs[0].actions[100:], axis=0) / 2).mean(),
     }
     assert {name: dumps[1][f"rollout/{name}"] for name in expected} == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_an_update_equals_the_parents_own(algo, shared):
+    def run(train):
+        network = {"features_extractor_class": Extractor, "share_features_extractor": shared}
+        model = make(algo, learning_starts=99, policy_kwargs=network).learn(10)
+        train(model, 3, 8)
+        assert all(parameter.requires_grad for parameter in model.critic.parameters())
+        return weights(model)
+
+    assert run(algo.train).equal(run(algo.plain_class.train))
