@@ -52,7 +52,8 @@ def surfaces(models: dict[str, Any]) -> Figure:
             x, y = np.meshgrid(*[(np.arange(10) + 0.5) / 10] * 2)
             ax.plot_surface(x, y, optimal_q(np.stack([x, y], axis=-1)).max(-1), color="lightgrey")
             ax.view_init(elev=25, azim=-115)
-        ax.set(title=title, xlabel="x", ylabel="y", zlabel="Value", zlim=(-8, 0))
+            ax.set_box_aspect(None, zoom=0.85)
+        ax.set(title=title, xlabel="x", ylabel="y", zlabel="", zlim=(-8, 0))
     return figure
 
 

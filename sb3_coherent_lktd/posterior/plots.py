@@ -72,6 +72,7 @@ def plot_value_surface(model: EnsemblePredictor, *, cells: int = 20, ax: Axes | 
     first, second = grid.get("coordinates", (0, 1))
     axes.set(xlabel=f"obs[{first}]", ylabel=f"obs[{second}]", zlabel="Value")
     axes.view_init(elev=25, azim=-115)
+    axes.set_box_aspect(None, zoom=0.85)  # Layout engines leave no room for the labels of a 3D plot.
     axes.figure.colorbar(colours, ax=axes, shrink=0.6, label="Standard deviation")
     return _figure(axes)
 
