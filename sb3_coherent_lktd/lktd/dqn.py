@@ -304,8 +304,7 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
             batch.backward(mlp, self.max_grad_norm)
             optimizer.step()
         elif mlp:
-            with th.inference_mode():
-                optimizer.step(_linearized=lambda: batch.linearized(mlp))
+            optimizer.step_linearized(lambda: batch.linearized(mlp))
         elif self.max_grad_norm < math.inf:
             optimizer.step(residuals=lambda: batch.clipped_errors(self.max_grad_norm))
         else:
@@ -329,7 +328,8 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
             actions = actions if batched else actions.squeeze(0)
         if not deterministic:
             explores = np.random.random_sample(actions.shape) < self.exploration_rate
-            actions = np.where(explores, np.random.randint(self.action_space.n, size=actions.shape), actions)
+            uniform = np.random.randint(int(self.action_space.n), size=actions.shape)
+            actions = np.where(explores, uniform, actions)
         return actions, state
 
     def learn(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch as th
 from torch import Tensor, nn
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.core import langevin
@@ -161,6 +161,28 @@ class LKTD(th.optim.Optimizer):
         :param _linearized: In place of either: returns the errors and their Jacobian.
         :return: What ``closure`` returns, or the errors, before the step.
         """
+        return self._step(closure, residuals, _linearized)
+
+    def step_linearized(self, linearized: Callable[[], tuple[Tensor, Jacobian]]) -> None:
+        """Step on a function that returns the errors and their Jacobian. It skips torch's wrapper if that is idle."""
+        hooks = (
+            self._optimizer_step_pre_hooks,
+            self._optimizer_step_post_hooks,
+            _global_optimizer_pre_hooks,
+            _global_optimizer_post_hooks,
+        )
+        with th.inference_mode():
+            if any(hooks) or type(self) is not LKTD or "step" in vars(self):
+                self.step(_linearized=linearized)
+            else:
+                self._step(None, None, linearized)
+
+    def _step(
+        self,
+        closure: Callable[[], Any] | None,
+        residuals: Callable[[], Tensor] | None,
+        _linearized: Callable[[], tuple[Tensor, Jacobian]] | None,
+    ) -> Any:
         settings = self._read_changed_groups()
         if closure and residuals:
             raise ValueError("Give `closure` or `residuals`, not both.")
@@ -194,7 +216,7 @@ class LKTD(th.optim.Optimizer):
         """Algorithm 1."""
         errors, jacobian, _ = observe(True)
         assert jacobian is not None
-        with th.inference_mode():
+        with contextlib.nullcontext() if th.is_inference_mode_enabled() else th.inference_mode():
             self._forecast_and_analyse(errors, jacobian, settings, measure)
 
     def _forecast_and_analyse(self, errors: Tensor, jacobian: Jacobian, settings: Group, measure: bool) -> None:

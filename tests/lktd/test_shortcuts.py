@@ -118,3 +118,9 @@ def test_the_target_is_what_sb3s_updates_make_it(interval, tau, monkeypatch):
     ours = targets()
     monkeypatch.delattr(LKTDDQN, "_on_step")
     np.testing.assert_array_equal(ours, targets())
+
+
+def test_a_hook_on_the_optimizer_sees_every_step():
+    model, steps = make(LKTDDQN), []
+    model.policy.optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    assert weights(model.learn(20)).equal(weights(make(LKTDDQN).learn(20))) and len(steps) == 3
