@@ -187,7 +187,7 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         optimizer = self.policy.optimizer
         if isinstance(optimizer, LKTD):
             optimizer.follow(self.q_net)
-            if self.td_error_std is None:
+            if self.td_error_std is None and getattr(self.q_net, "net_arch", None):  # The rule is not for linear models.
                 self._scale_check = logs.ErrorScaleCheck(optimizer.defaults["td_error_std"], self.lr_schedule(1))
             # Saved with the model, so that a later change of a default does not change it.
             vars(self).update({name: optimizer.defaults[name] for name in arguments.SAMPLER if getattr(self, name) is None})
