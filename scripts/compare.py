@@ -26,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     where.add_argument("--ray-address", help="of a running cluster")
     only.add_argument("--check", action="store_true", help="only check the study, and say what is left to run")
     only.add_argument("--report", action="store_true", help="only write the report")
+    parser.add_argument("--arms", nargs="+", help="run and report only these")
     parser.add_argument("--retry-failed", action="store_true", help="run the failed runs again")
     parser.add_argument("--results", type=Path, default=Path("results/studies"), help="the folder for curves and reports")
     parser.add_argument("--logs", type=Path, default=Path("logs"), help="the folder for the Zoo's logs")
@@ -84,6 +85,7 @@ def main() -> None:
 
     try:
         study = load(args.study, build_models=not args.report)
+        study = study.only(args.arms or study.arms)
         curves = args.results / f"{study.name}.jsonl"
         if not args.report:
             train(args, study, curves)

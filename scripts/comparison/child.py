@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -66,5 +67,6 @@ if __name__ == "__main__":
 
     import sb3_coherent_lktd
 
+    th.set_flush_denormal(True)  # Adam's moments for dead units decay into denormal numbers, which are slow on Intel.
     sb3_coherent_lktd.register()
     train()

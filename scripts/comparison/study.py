@@ -4,11 +4,13 @@ import argparse
 import contextlib
 import copy
 import hashlib
+import importlib
 import io
 import json
 import re
+import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from sb3_coherent_lktd import register
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.zoo.registration import ALGORITHMS, hyperparams_path
 
-KEYS = ("environments", "seeds", "arms", "eval_freq", "eval_episodes", "focus")
+KEYS = ("environments", "seeds", "arms", "eval_freq", "eval_episodes", "focus", "gym_packages")
 ARM_KEYS = ("algo", "config", "entry", "params", "without")
 
 
@@ -37,6 +39,7 @@ class Run:
     hyperparams: dict[str, Any]
     eval_freq: int
     eval_episodes: int
+    gym_packages: list[str]
 
     @property
     def key(self) -> tuple[str, str, int, str]:
@@ -64,6 +67,15 @@ class Study:
     focus: str
     runs: list[Run]
 
+    def only(self, arms: list[str]) -> "Study":
+        """Return the study with no other arms than these."""
+        for arm in arms:
+            if arm not in self.arms:
+                raise ValueError(f"the study has no arm `{arm}`. {suggestion(arm, self.arms)}")
+        kept = [arm for arm in self.arms if arm in arms]
+        focus = self.focus if self.focus in kept else kept[-1]
+        return replace(self, arms=kept, focus=focus, runs=[run for run in self.runs if run.arm in kept])
+
 
 def load(path: Path, build_models: bool = True) -> Study:
     """Read a study, and raise a ``StudyError`` for its first mistake.
@@ -79,6 +91,8 @@ def load(path: Path, build_models: bool = True) -> Study:
     for key, default in (("eval_freq", 5000), ("eval_episodes", 10)):
         with top.at(key) as value:
             evaluation.append(checks.count(key, default if value is None else value))
+    with top.at("gym_packages") as value:
+        packages = _import(value)
     environments, arms = _environments(top), top.section("arms")
     with top.at("arms"):
         if not arms or len({name.casefold() for name in arms}) < len(arms):
@@ -115,9 +129,24 @@ def load(path: Path, build_models: bool = True) -> Study:
                 raise ValueError(f"{algo} cannot be built on {env}: {error or type(error).__name__}") from error
     # Seed by seed, so that a study that is stopped early is even.
     runs = [
-        Run(name, env, seed, algo, hyperparams, *evaluation) for seed in seeds for name, env, algo, hyperparams, _ in cells
+        Run(name, env, seed, algo, hyperparams, *evaluation, packages)
+        for seed in seeds
+        for name, env, algo, hyperparams, _ in cells
     ]
     return Study(path.stem, [*arms], {env: scale for env, (_, scale) in environments.items()}, seeds, focus, runs)
+
+
+def _import(value: Any) -> list[str]:
+    """Import the modules that register a study's environments. Like a run, this finds those in the working directory."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    names = [*map(str, value)] if isinstance(value, list) else str(value or "").replace(",", " ").split()
+    for name in names:
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            raise ValueError(f"`{name}` cannot be imported as a module: {error}") from error
+    return names
 
 
 def _seeds(value: Any) -> list[int]:

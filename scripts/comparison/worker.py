@@ -35,6 +35,12 @@ def execute(run: dict[str, Any], child: str) -> tuple[dict[str, Any], dict[str, 
         "--verbose=0",
         *(f"--{key}={value}" for key, value in options.items()),
     ]
+    if packages := run.get("gym_packages"):
+        command += ["--gym-packages", *packages]
+    # The Zoo gives an entry's `env_kwargs` to the training environments only. It evaluates this flag's values as Python.
+    if env_kwargs := hyperparams.get("env_kwargs"):
+        command += ["--eval-env-kwargs"]
+        command += [f"{key}:yaml.safe_load({yaml.safe_dump(value)!r})" for key, value in env_kwargs.items()]
     # The user's own wrappers and callbacks stay importable from where the command was given.
     paths = [os.getcwd(), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))}

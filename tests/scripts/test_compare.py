@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from comparison import running, worker
 
 COMMAND = [sys.executable, Path(__file__).parents[2] / "scripts/compare.py", "study.yml"]
 STUDY = """\
@@ -97,6 +98,20 @@ def test_it_resumes_after_ctrl_c_and_reports_a_failure(tmp_path):
         np.loadtxt(logs / "Pendulum-v1_1/0.monitor.csv", delimiter=",", skiprows=2)[:, 0], rel=1e-3
     )
     assert run["continuity_cost"] == pytest.approx(float((tmp_path / "cost-1").read_text()), rel=1e-3)
+
+
+def test_evaluations_have_the_entrys_env_kwargs_and_text_stays_text(tmp_path, monkeypatch):
+    (tmp_path / "paid.py").write_text(
+        "import gymnasium as gym\n"
+        "def make(pay='', **_): return gym.wrappers.TransformReward(gym.make('Pendulum-v1'), lambda _: len(pay))\n"
+        "gym.register('Paid-v0', make)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    pay = "-x: 'a' \"b\" + exit()"
+    hyperparams = {"policy": "MlpPolicy", "n_timesteps": 10, "env_kwargs": {"max_episode_steps": 3, "pay": pay}}
+    run = {"algo": "a2c", "env": "Paid-v0", "seed": 1, "eval_freq": 10, "eval_episodes": 1, "hyperparams": hyperparams}
+    result, _ = worker.execute(run | {"gym_packages": ["paid"]}, running.CHILD)
+    assert result["evaluation"] == result["training"] == [3 * len(pay)]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="watches processes in /proc")

@@ -64,6 +64,7 @@ def test_a_file_as_users_save_it_gives_the_same_runs(tmp_path, old, new, encodin
         ("1-3", "3-1", "line 3, `seeds`: .*rising"),
         ("eval_freq: 10", "eval_freq: 50", "line 6, `stock`: .*Lower `eval_freq`"),
         ("eval_freq: 10", "focus: our", "line 4, `focus`: .*Did you mean `ours`"),
+        ("eval_freq: 10", "gym_packages: no_such.py", "line 4, `gym_packages`: `no_such.py` cannot be imported"),
         ("CartPole-v1: {", "Cartpole-v1: {", "line 2, `Cartpole-v1`: .*Did you mean `CartPole-v1`"),
         ("[0, 100]", "[100, 0]", "line 2, `scale`"),
         ("  ours:", "  stock:", "line 10, `stock`: it comes twice"),
@@ -84,8 +85,18 @@ def test_a_mistake_is_named_with_its_line(tmp_path, old, new, message):
 
 
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("studies/*.yml")), ids=lambda path: path.stem)
-def test_the_studies_that_ship_can_be_read(path):
+def test_the_studies_that_ship_can_be_read(path, monkeypatch):
+    monkeypatch.chdir(path.parents[1])
     assert len(load(path, build_models=False).seeds) >= 5
+
+
+def test_some_arms_alone_have_the_runs_that_they_have_in_the_whole_study(tmp_path):
+    whole = load(write(tmp_path), build_models=False)
+    part = whole.only(["stock"])
+    assert (part.arms, part.focus, part.runs) == (["stock"], "stock", whole.runs[::2])
+    assert whole.only(["ours", "stock"]) == whole
+    with pytest.raises(ValueError, match=r"no arm `our`\. Did you mean `ours`"):
+        whole.only(["our"])
 
 
 def finished(*evaluation):
