@@ -52,17 +52,20 @@ MountainCarContinuous-v0:
   weight_std_init: 0.15
   action_std_init: 0.5
 
-# not tuned
-Pendulum-v1: &pendulum
+# tuned
+Pendulum-v1:
   policy: MlpPolicy
-  n_timesteps: !!float 1e6
+  n_timesteps: !!float 4e5
   normalize: true
   n_envs: 8
   n_steps: 8
   gamma: 0.9
   gae_lambda: 0.9
   vf_coef: 0.4
-  learning_rate: lin_7e-4
+  learning_rate: lin_3e-3
+  beta: 0.3
+  weight_std_init: 0.05
+  action_std_init: 1
   policy_kwargs: "dict(ortho_init=False)"
 
 # === Box2D ===
@@ -78,10 +81,16 @@ LunarLander-v3:
 
 # not tuned
 LunarLanderContinuous-v3:
-  <<: *pendulum
+  policy: MlpPolicy
   n_timesteps: !!float 5e6
+  normalize: true
   n_envs: 4
+  n_steps: 8
   gamma: 0.99
+  gae_lambda: 0.9
+  vf_coef: 0.4
+  learning_rate: lin_7e-4
+  policy_kwargs: "dict(ortho_init=False)"
 
 # === MuJoCo ===
 

@@ -121,51 +121,34 @@ Swimmer-v5:
   gae_lambda: 0.98
   learning_rate: !!float 6e-4
 
-# not tuned
-HalfCheetah-v5:
+# tuned
+Walker2d-v5: &walker
   <<: *mujoco
-  n_steps: 512
-  batch_size: 64
-  n_epochs: 20
+  n_timesteps: !!float 3e5
+  n_envs: 8
+  n_steps: 256
+  batch_size: 256
+  learning_rate: lin_6e-4
+  beta: 0.1
+  action_std_init: 0.4
+
+# tuned
+HalfCheetah-v5:
+  <<: *walker
   gamma: 0.98
   gae_lambda: 0.92
-  learning_rate: !!float 2.0633e-05
-  clip_range: 0.1
-  ent_coef: 0.000401762
-  vf_coef: 0.58096
-  max_grad_norm: 0.8
-  action_std_init: 0.135
-  policy_kwargs: &wide-relu "dict(net_arch=[256, 256], activation_fn=nn.ReLU, ortho_init=False)"
+  beta: 0.2
+  weight_std_init: 0.025
+  action_std_init: 0.22
 
-# not tuned
+# tuned
 Hopper-v5:
-  <<: *mujoco
-  n_steps: 512
-  batch_size: 32
-  n_epochs: 5
-  gamma: 0.999
-  gae_lambda: 0.99
-  learning_rate: !!float 9.80828e-05
-  clip_range: 0.2
-  ent_coef: 0.00229519
-  vf_coef: 0.835671
-  max_grad_norm: 0.7
-  action_std_init: 0.135
-  policy_kwargs: *wide-relu
-
-# not tuned
-Walker2d-v5:
-  <<: *mujoco
-  n_steps: 512
-  batch_size: 32
-  n_epochs: 20
-  gamma: 0.99
-  gae_lambda: 0.95
-  learning_rate: !!float 5.05041e-05
-  clip_range: 0.1
-  ent_coef: 0.000585045
-  vf_coef: 0.871923
-  max_grad_norm: 1
+  <<: *walker
+  gamma: 0.995
+  learning_rate: lin_4e-4
+  weight_std_init: 0.08
+  action_std_init: 0.12
+  policy_kwargs: "dict(net_arch=[128, 128], activation_fn=nn.ReLU, ortho_init=False)"
 
 # not tuned
 Humanoid-v5:
@@ -182,7 +165,7 @@ Humanoid-v5:
   vf_coef: 0.431892
   max_grad_norm: 2
   action_std_init: 0.135
-  policy_kwargs: *wide-relu
+  policy_kwargs: &wide-relu "dict(net_arch=[256, 256], activation_fn=nn.ReLU, ortho_init=False)"
 
 # not tuned
 HumanoidStandup-v5:

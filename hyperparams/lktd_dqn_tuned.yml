@@ -1,11 +1,57 @@
 # Settings for lktd_dqn that are tuned and not the paper's:
-#   python -m rl_zoo3.train --algo lktd_dqn --env sb3_coherent_lktd/IndoorEscape-v0 --conf-file hyperparams/lktd_dqn_tuned.yml
-# docs/uncertainty.md has the figures.
+#   python -m rl_zoo3.train --algo lktd_dqn --env LunarLander-v3 --conf-file hyperparams/lktd_dqn_tuned.yml
+# docs/results.md has the figures, and docs/uncertainty.md those of the indoor escape task.
 
 # not tuned: the class defaults
 default:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
+
+# tuned for reward, at the step counts of the paper's Table 6. The falling step size keeps a policy once it is found,
+# and the temperature is too low for intervals
+CartPole-v1: &classic
+  policy: MlpPolicy
+  policy_kwargs: "dict(net_arch=[256, 256])"
+  n_timesteps: !!float 5e4
+  normalize: "dict(norm_obs=True, norm_reward=False)"
+  n_envs: 4
+  train_freq: 1
+  batch_size: 64
+  learning_starts: 1000
+  buffer_size: 200000
+  gamma: 0.99
+  n_steps: 10
+  target_update_interval: 100
+  exploration_fraction: 0.1
+  exploration_final_eps: 0.05
+  learning_rate: lin_1e-3
+  temperature: !!float 1e-4
+  td_error_std: 2
+
+# tuned likewise
+MountainCar-v0:
+  <<: *classic
+  policy_kwargs: "dict(net_arch=[64, 64])"
+  n_timesteps: !!float 2e5
+  n_steps: 5
+  exploration_fraction: 0.03
+  td_error_std: 0.5
+
+# tuned likewise
+LunarLander-v3:
+  <<: *classic
+  n_timesteps: !!float 1.2e5
+  gamma: 0.995
+  target_update_interval: 250
+  td_error_std: 3
+
+# tuned likewise
+Acrobot-v1:
+  <<: *classic
+  n_timesteps: !!float 1e5
+  n_steps: 3
+  target_update_interval: 50
+  td_error_std: 1.2
 
 # tuned for the coverage and the width of its 95% intervals
 sb3_coherent_lktd/IndoorEscape-v0:

@@ -4,7 +4,8 @@ environments:
   Hopper-v5: {steps: 3e5}
   Walker2d-v5: {steps: 3e5}
 seeds: 201-205
-eval_freq: 15000
+eval_freq: 20000
+eval_episodes: 5
 arms:
   PPO, RL Zoo:
     algo: ppo
@@ -15,7 +16,11 @@ arms:
   gSDE:
     algo: ppo
     params: {use_sde: true, sde_sample_freq: 4}
-    on: *tuned
+    on:
+      <<: *tuned
+      Walker2d-v5:  # Its entry has `log_std_init` 0, which under gSDE gives several times the action range.
+        entry: Walker2d-v4
+        params: {policy_kwargs: "dict(log_std_init=-2)"}
   Independent noise of our size:  # With beta 1 the weights are drawn afresh at every step.
     algo: coherent_ppo
     params: {beta: 1}

@@ -11,3 +11,8 @@ arms:
   Adam, RL Zoo: {algo: dqn}
   Swap: {algo: dqn, params: {policy: sb3_coherent_lktd.LKTDPolicy}}
   LKTD, Table 6: {algo: lktd_dqn}
+  Adam, our settings:  # It shows how much of the tuned file's gain is LKTD's.
+    algo: dqn
+    config: lktd_dqn_tuned.yml
+    without: [temperature, td_error_std]
+  LKTD, tuned: {algo: lktd_dqn, config: lktd_dqn_tuned.yml}
