@@ -5,7 +5,7 @@ environments:
   MountainCar-v0: {steps: 2e5, scale: [-200, -100]}
   LunarLander-v3: {steps: 1.2e5, scale: [-200, 250]}
   Acrobot-v1: {steps: 1e5, scale: [-500, -75]}
-seeds: 201-205
+seeds: 301-305
 arms:
   Adam, Table 6: {algo: dqn, config: dqn_adam.yml}
   Adam, RL Zoo: {algo: dqn}
