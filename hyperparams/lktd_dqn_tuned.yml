@@ -28,14 +28,16 @@ CartPole-v1: &classic
   temperature: !!float 1e-4
   td_error_std: 2
 
-# tuned likewise
+# tuned likewise. Random actions never reach the goal; a higher temperature and a slow target network find it
 MountainCar-v0:
   <<: *classic
   policy_kwargs: "dict(net_arch=[64, 64])"
   n_timesteps: !!float 2e5
   n_steps: 5
-  exploration_fraction: 0.03
-  td_error_std: 0.5
+  target_update_interval: 300
+  exploration_fraction: 0.01
+  temperature: !!float 3e-3
+  td_error_std: 0.4
 
 # tuned likewise
 LunarLander-v3:
