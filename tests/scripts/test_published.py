@@ -1,0 +1,28 @@
+"""The studies in docs/results.md are those of the stored curves, under today's hyperparameters."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from comparison import records, report
+from comparison.study import load
+
+ROOT = Path(__file__).parents[2]
+SECTIONS = (ROOT / "docs/results.md").read_text(encoding="utf-8").split("python scripts/compare.py ")[1:]
+
+
+def without_intervals(tables):
+    return re.sub(r" \(\S+ to \S+\)", "", tables)
+
+
+@pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section.split()[0])
+def test_a_published_study_follows_from_its_curves(section, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setattr(report, "RESAMPLES", 2)
+    path, *options = shlex.split(section.partition("\n")[0])
+    study = load(ROOT / path, build_models=False)
+    study = study.only(options[1:] or study.arms)
+    seeds, curves = report.gather(study, records.read(ROOT / f"results/studies/{study.name}.jsonl", study))
+    assert seeds == list(study.seeds)
+    assert without_intervals(report.tables(study, curves)) in without_intervals(section)
