@@ -47,12 +47,14 @@ LunarLander-v3:
   target_update_interval: 250
   td_error_std: 3
 
-# tuned likewise
+# tuned likewise. With the lower temperature and longer random play of CartPole's entry, a run may never reach the goal
 Acrobot-v1:
   <<: *classic
   n_timesteps: !!float 1e5
-  n_steps: 3
+  n_steps: 5
   target_update_interval: 50
+  exploration_fraction: 0.01
+  temperature: !!float 1e-3
   td_error_std: 1.2
 
 # tuned for the coverage and the width of its 95% intervals
