@@ -2,7 +2,8 @@
 # A value with no comment is the paper's. The others are marked:
 #   corrected  the paper's value cannot be what was run
 #   open       the paper gives none
-# dqn_adam.yml has the Adam columns, and docs/results.md the figures.
+# dqn_adam.yml has the Adam columns, and docs/results.md the figures. Some runs with these settings diverge, and
+# lktd_dqn_tuned.yml learns better.
 
 # Not in the paper: the class defaults
 default:

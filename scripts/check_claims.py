@@ -45,8 +45,9 @@ def main() -> None:
     if not seeds:
         sys.exit(f"error: {path} has no seed that has ended in each of these arms and tasks, under today's settings.")
     print(f"{len(seeds)} of {len(study.seeds)} seeds: {', '.join(map(str, seeds))}.\n")
-    rows = [[env, arm, *measures(curves[arm, env], OPTIMAL[env])] for env in study.environments for arm in study.arms]
-    print_table(["Task", "Arm", *HEADER], rows)
+    cells = [(env, arm, curves[arm, env]) for env in study.environments for arm in study.arms]
+    rows = [[env, arm, *measures(cell, OPTIMAL[env]), str(cell.failed)] for env, arm, cell in cells]
+    print_table(["Task", "Arm", *HEADER, "Failed"], rows)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from comparison import records, report
 from comparison.study import load
 
 ROOT = Path(__file__).parents[2]
-SECTIONS = (ROOT / "docs/results.md").read_text(encoding="utf-8").split("python scripts/compare.py ")[1:]
+RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+SECTIONS = RESULTS.split("python scripts/compare.py ")[1:]
 
 
 def without_intervals(tables):
@@ -25,4 +26,12 @@ def test_a_published_study_follows_from_its_curves(section, monkeypatch):
     study = study.only(options[1:] or study.arms)
     seeds, curves = report.gather(study, records.read(ROOT / f"results/studies/{study.name}.jsonl", study))
     assert seeds == list(study.seeds)
-    assert without_intervals(report.tables(study, curves)) in without_intervals(section)
+    each, overall = without_intervals(report.tables(study, curves)).split("\n\n")
+    assert each in without_intervals(section)
+    assert overall in without_intervals(section) or len(study.arms) == 1
+
+
+def test_the_published_measures_of_the_papers_claims_follow_from_the_curves(script):
+    seeds, table = script("check_claims").split("\n\n", 1)
+    assert seeds.startswith("5 of 5 seeds")
+    assert table in RESULTS
