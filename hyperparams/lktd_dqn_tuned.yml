@@ -39,13 +39,18 @@ MountainCar-v0:
   temperature: !!float 3e-3
   td_error_std: 0.4
 
-# tuned likewise
+# tuned likewise. A crash costs 100, so a `td_error_std` of 1 or less is unstable
 LunarLander-v3:
   <<: *classic
   n_timesteps: !!float 1.2e5
-  gamma: 0.995
+  normalize: false
+  gradient_steps: 2
+  batch_size: 128
+  buffer_size: 50000
   target_update_interval: 250
-  td_error_std: 3
+  exploration_final_eps: 0.1
+  temperature: !!float 1e-5
+  td_error_std: 4
 
 # tuned likewise. With the lower temperature and longer random play of CartPole's entry, a run may never reach the goal
 Acrobot-v1:

@@ -90,7 +90,7 @@ def main() -> None:
         if not args.report:
             train(args, study, curves)
         if not args.check and (failed := write_report(study, curves)):
-            sys.exit(f"{failed} runs failed. Their output is in {args.logs / study.name / '.failed'}.")
+            sys.exit(f"Failed runs: {failed}. Those that ran here left their output in {args.logs / study.name / '.failed'}.")
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
