@@ -17,7 +17,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         return learn(self, 1, **kwargs)
 
     def learn_off_policy_briefly(self, total_timesteps, *args, **kwargs):
-        return learn_off_policy(self, self.learning_starts + (40 if isinstance(self, DQN) else 2), *args, **kwargs)
+        return learn_off_policy(self, self.learning_starts + (200 if isinstance(self, DQN) else 2), *args, **kwargs)
 
     learn, learn_off_policy = OnPolicyAlgorithm.learn, OffPolicyAlgorithm.learn
     monkeypatch.setattr(OffPolicyAlgorithm, "learn", learn_off_policy_briefly)
