@@ -1,7 +1,6 @@
 """The studies in docs/results.md are those of the stored curves, under today's hyperparameters."""
 
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -21,14 +20,10 @@ def without_intervals(tables):
 def test_a_published_study_follows_from_its_curves(section, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setattr(report, "RESAMPLES", 2)
-    path, *options = shlex.split(section.partition("\n")[0])
-    study = load(ROOT / path, build_models=False)
-    study = study.only(options[1:] or study.arms)
+    study = load(ROOT / section.partition("\n")[0], build_models=False)
     seeds, curves = report.gather(study, records.read(ROOT / f"results/studies/{study.name}.jsonl", study))
     assert seeds == list(study.seeds)
-    each, overall = without_intervals(report.tables(study, curves)).split("\n\n")
-    assert each in without_intervals(section)
-    assert overall in without_intervals(section) or len(study.arms) == 1
+    assert without_intervals(report.tables(study, curves)) in without_intervals(section)
 
 
 def test_the_published_measures_of_the_papers_claims_follow_from_the_curves(script):
