@@ -98,6 +98,21 @@ def optional(reader: Reader[T]) -> Reader[T | None]:
     return read
 
 
+def read_all(readers: Mapping[str, Reader[Any]], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Read each value with the reader of its name, and name all the wrong ones in one ``ValueError``."""
+    clean, complaints = {}, []
+    for name, value in values.items():
+        try:
+            if name not in readers:
+                raise ValueError(f"`{name}` is none of {listed(readers)}.")
+            clean[name] = readers[name](name, value)
+        except ValueError as error:
+            complaints.append(str(error))
+    if complaints:
+        raise ValueError("\n".join(complaints))
+    return clean
+
+
 def given_once(name: str, value: Any, nested: Mapping[str, Any], where: str, reader: Reader[T]) -> T | None:
     """Read an argument that may be given at the top level, in a nested dict, or in both with one value.
 

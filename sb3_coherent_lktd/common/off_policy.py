@@ -1,13 +1,12 @@
 """What every off-policy class here adds to its parent, whatever it learns with."""
 
 import copy
-import functools
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -15,41 +14,59 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
 
 from sb3_coherent_lktd.common import checks, saving
+from sb3_coherent_lktd.common.algorithm import CheckedAlgorithm
 
-SelfOffPolicy = TypeVar("SelfOffPolicy", bound="CheckedOffPolicyAlgorithm")
+
+class _DeferredBuffer:
+    """A replay buffer that is made when the finished model first uses it.
+
+    The Zoo shrinks the buffer of a model that it only plays, but not under our names.
+    """
+
+    def __get__(self, model: Any, owner: type | None = None) -> Any:
+        if not hasattr(model, "policy"):
+            return self
+        model.replay_buffer = model._make_replay_buffer(model.buffer_size)
+        return model.replay_buffer
 
 
-class CheckedOffPolicyAlgorithm(OffPolicyAlgorithm):
-    """Versioned files, finite transitions, and a replay buffer that is made when needed and fits any number of environments.
+class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
+    """Finite transitions, and a replay buffer that is made when needed and fits any number of environments.
 
     It comes before the SB3 algorithm in a class's bases.
     """
 
+    replay_buffer: ReplayBuffer | None = _DeferredBuffer()  # type: ignore[assignment]
+    #: The class that SB3 chose, if the user named none
+    _chosen_buffer_class: type[ReplayBuffer] | None = None
+
     def _setup_model(self) -> None:
-        self.format_version = saving.FORMAT_VERSION
-        if self.replay_buffer_class is getattr(self, "_chosen_buffer_class", None) is not None:
+        if self._buffer_class_was_chosen():
             # SB3 saves its own choice as if it were the user's, and then ignores `n_steps` and `gamma` on loading.
             self.replay_buffer_class = None
             self.replay_buffer_kwargs = {
                 name: value for name, value in self.replay_buffer_kwargs.items() if name not in ("n_steps", "gamma")
             }
-        chooses, size, had_buffer = self.replay_buffer_class is None, self.buffer_size, vars(self).get("replay_buffer")
-        # The Zoo shrinks the buffer of a model that it only plays, but not under our names.
-        self.buffer_size, self.replay_buffer = 1, had_buffer
-        try:
-            super()._setup_model()
-        finally:
-            self.buffer_size = size
+        chooses = self.replay_buffer_class is None
+        if vars(self).get("replay_buffer") is None:
+            vars(self).pop("replay_buffer", None)
+        super()._setup_model()
         self._chosen_buffer_class = self.replay_buffer_class if chooses else None
-        if had_buffer is None:
-            del self.replay_buffer
+        self._make_replay_buffer(1)  # Wrong arguments are refused now, and not at the first step.
 
-    @functools.cached_property
-    def replay_buffer(self) -> ReplayBuffer | None:  # type: ignore[override]
+    def _buffer_class_was_chosen(self) -> bool:
+        if self._loaded_format != 0:
+            return self.replay_buffer_class is self._chosen_buffer_class is not None
+        if self.replay_buffer_class is NStepReplayBuffer:  # A stock file does not say, but SB3 takes it for `n_steps` only.
+            return self._saved_header.get("n_steps", 1) > 1
+        return self.replay_buffer_class in (ReplayBuffer, DictReplayBuffer)
+
+    def _make_replay_buffer(self, size: int) -> ReplayBuffer:
         assert self.replay_buffer_class is not None
         needs_env: dict[str, Any] = {"env": self.env} if issubclass(self.replay_buffer_class, HerReplayBuffer) else {}
+        assert self.env is not None or not needs_env, "You must pass an environment when using `HerReplayBuffer`"
         return self.replay_buffer_class(
-            self.buffer_size,
+            size,
             self.observation_space,
             self.action_space,
             device=self.device,
@@ -74,9 +91,12 @@ class CheckedOffPolicyAlgorithm(OffPolicyAlgorithm):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
             self.action_noise = self.action_noise.base_noise
-        result = super()._setup_learn(*args, **kwargs)
-        checks.check_finite("observation", self._last_obs)
-        return result
+        return super()._setup_learn(*args, **kwargs)
+
+    def save_replay_buffer(self, path: saving.ModelPath) -> None:
+        """Save the replay buffer, as in SB3. If that fails, an earlier file at ``path`` is kept."""
+        with saving.replacing(path, "pkl") as file:
+            super().save_replay_buffer(file)
 
     def load_replay_buffer(self, path: saving.ModelPath, truncate_last_traj: bool = True) -> None:
         """Load a replay buffer, as in SB3. It may come from another number of environments."""
@@ -115,17 +135,8 @@ class CheckedOffPolicyAlgorithm(OffPolicyAlgorithm):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        endings = [info["terminal_observation"] for info in infos if info.get("terminal_observation") is not None]
-        for observation in (new_obs, *endings):
-            checks.check_finite("observation", observation)
-        checks.check_finite("reward", reward)
+        self._check_step(new_obs, reward, infos)
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
-
-    @classmethod
-    def load(cls: type[SelfOffPolicy], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfOffPolicy:
-        """Load a model, with the arguments of SB3's ``load``."""
-        saving.read_header(path)
-        return super().load(path, *args, **kwargs)
 
 
 def deal_out(buffer: ReplayBuffer, n_envs: int) -> ReplayBuffer:

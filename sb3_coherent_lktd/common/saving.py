@@ -1,15 +1,20 @@
-"""The format number that saved models carry."""
+"""The format number that saved files carry, and writing that cannot lose an earlier file."""
 
+import contextlib
 import io
 import json
+import os
 import pathlib
+import shutil
+import uuid
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 from stable_baselines3.common.save_util import open_path
 
 #: Raise it when a release writes something that the last one would misread, and migrate the older formats on load.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 ModelPath = str | pathlib.Path | io.BufferedIOBase
 
@@ -34,24 +39,40 @@ def check_version(version: int) -> None:
 
 def read_member(path: ModelPath, name: str) -> bytes | None:
     """Return one file of a model's zip. ``None`` if it has none, or is no zip, which SB3's loader reports."""
-    file = open_path(path, "r", suffix="zip")
-    try:
-        with zipfile.ZipFile(file) as archive:
-            return archive.read(name) if name in archive.namelist() else None
-    except zipfile.BadZipFile as error:
-        if zipfile.is_zipfile(file):
-            raise ValueError(f"The saved model is damaged: {error}") from error
-        return None
-    finally:
-        if file is not path:
-            file.close()
+    with opened(path, "r", "zip") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                return archive.read(name) if name in archive.namelist() else None
+        except zipfile.BadZipFile as error:
+            if zipfile.is_zipfile(file):
+                raise ValueError(f"The saved model is damaged: {error}") from error
+            return None
 
 
-def write(path: ModelPath, content: io.BytesIO, suffix: str) -> None:
-    """Write to a path by SB3's rules for suffixes and missing folders, or to an open file."""
-    file = open_path(path, "w", suffix=suffix)
+def opened(path: ModelPath, mode: str, suffix: str) -> contextlib.AbstractContextManager[io.BufferedIOBase]:
+    """Open a path by SB3's rules for suffixes and missing folders. A file that is open already stays open."""
+    file = open_path(path, mode, suffix=suffix)
+    return contextlib.nullcontext(file) if file is path else file
+
+
+@contextlib.contextmanager
+def replacing(path: ModelPath, suffix: str) -> Iterator[io.BufferedIOBase]:
+    """Open a file for writing that takes the place of ``path`` once it is complete."""
+    target = None
+    if isinstance(path, str | pathlib.Path):
+        target = pathlib.Path(path if pathlib.Path(path).suffix else f"{pathlib.Path(path)}.{suffix}").resolve()
+    if target is None or (target.exists() and not target.is_file()):  # An open file, a folder or a device
+        with opened(path, "w", suffix) as file:
+            yield file
+        return
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        file.write(content.getbuffer())
+        with opened(partial, "w", suffix) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
     finally:
-        if file is not path:
-            file.close()
+        partial.unlink(missing_ok=True)

@@ -47,7 +47,8 @@ class EnsembleAlgorithm(EnsemblePredictor, BaseAlgorithm):
         if "ensemble" not in exclude:
             with zipfile.ZipFile(content, "a") as archive, archive.open(MEMBER_NAME, "w", force_zip64=True) as file:
                 th.save(self.ensemble.state_dict(), file)
-        saving.write(path, content, suffix="zip")
+        with saving.replacing(path, "zip") as target:
+            target.write(content.getbuffer())
 
     @classmethod
     def load(cls: type[SelfEnsemble], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfEnsemble:

@@ -1,13 +1,11 @@
 """An ensemble for a stock DQN."""
 
-import io
 import os
 from typing import Any
 
 import torch as th
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.save_util import open_path
 from torch.utils.hooks import RemovableHandle
 
 from sb3_coherent_lktd.common import saving
@@ -71,8 +69,8 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         """Write the ensemble to a file of its own, since a stock model's zip has no place for it. The suffix is ``.pt``."""
         if not hasattr(self, "ensemble"):
             raise ValueError("There is no ensemble yet. Pass this callback to `learn` first.")
-        th.save(self.ensemble.state_dict(), content := io.BytesIO())
-        saving.write(path, content, suffix="pt")
+        with saving.replacing(path, "pt") as file:
+            th.save(self.ensemble.state_dict(), file)  # type: ignore[arg-type]
 
     @classmethod
     def load(cls, path: saving.ModelPath, model: DQN, **kwargs: Any) -> "QEnsembleCallback":
@@ -80,12 +78,8 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
 
         :param kwargs: Constructor arguments to change.
         """
-        file = open_path(path, "r", suffix="pt")
-        try:
-            state = th.load(file, weights_only=True)
-        finally:
-            if file is not path:
-                file.close()
+        with saving.opened(path, "r", "pt") as file:
+            state = th.load(file, weights_only=True)  # type: ignore[arg-type]
         if not (isinstance(state, dict) and "format_version" in state):
             raise ValueError(f"{path} is not a file that QEnsembleCallback has saved.")
         saving.check_version(state["format_version"])

@@ -5,6 +5,8 @@ from typing import Any
 from optuna import Trial
 from rl_zoo3 import hyperparams_opt
 
+from sb3_coherent_lktd.zoo.lktd_search_space import convert_lktd, sample_lktd
+
 
 def _sample_noise(trial: Trial, action_std: tuple[float, float] = (0.1, 1.0)) -> dict[str, Any]:
     return {
@@ -40,25 +42,6 @@ def convert_coherent_ppo(sampled: dict[str, Any]) -> dict[str, Any]:
 def _lengthen_blocks(hyperparams: dict[str, Any]) -> dict[str, Any]:
     """The Zoo tries minibatches as small as 4 steps, which would store a forward message for every 4."""
     return hyperparams | {"batch_size": max(hyperparams["batch_size"], 32)}
-
-
-def sample_lktd(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
-    hyperparams = _shrink_batch(hyperparams_opt.sample_dqn_params(trial, n_actions, n_envs, additional_args))
-    trial.set_user_attr("batch_size", hyperparams["batch_size"])
-    return hyperparams | {
-        "temperature": trial.suggest_float("temperature", 1e-6, 0.1, log=True),
-        "td_error_std": trial.suggest_float("td_error_std", 0.03, 10, log=True),
-        "prior_std": trial.suggest_float("prior_std", 1, 50, log=True),
-    }
-
-
-def convert_lktd(sampled: dict[str, Any]) -> dict[str, Any]:
-    return _shrink_batch(hyperparams_opt.convert_offpolicy_params(sampled))
-
-
-def _shrink_batch(hyperparams: dict[str, Any]) -> dict[str, Any]:
-    """The Zoo tries batches of up to 2,048, and the Kalman analysis is cubic in the batch."""
-    return hyperparams | {"batch_size": min(hyperparams["batch_size"], 256)}
 
 
 SAMPLERS = {

@@ -1,0 +1,87 @@
+"""What every algorithm here adds to its parent: settings, versioned files, and a stop at the first non-finite step."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_coherent_lktd.common import checks, saving
+from sb3_coherent_lktd.common.settings import Settings
+
+SelfChecked = TypeVar("SelfChecked", bound="CheckedAlgorithm")
+
+
+class CheckedAlgorithm(BaseAlgorithm):
+    """It comes before the SB3 algorithm in a class's bases.
+
+    A subclass's constructor sets ``settings``, and the class has a ``View`` for each of their fields.
+    """
+
+    settings: Settings = Settings()
+    #: The attributes in the file that the model was loaded from, with nothing unpickled. Empty if it was not loaded.
+    _saved_header: dict[str, Any] = {}  # noqa: RUF012
+
+    @property
+    def _loaded_format(self) -> int | None:
+        """The format of the file that the model was loaded from: 0 for a stock model's, and ``None`` if there was none."""
+        return self._saved_header.get("format_version", 0) if self._saved_header else None
+
+    def _setup_model(self) -> None:
+        self._read_settings()
+        self.format_version = saving.FORMAT_VERSION
+        super()._setup_model()  # type: ignore[safe-super]
+
+    def _read_settings(self) -> None:
+        """Move into ``settings`` what SB3's ``load`` has left in ``__dict__``. Extend it with checks that precede building."""
+        self.settings.update({name: vars(self).pop(name) for name in self.settings.readers() if name in vars(self)})
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._keep_statistics()
+        result = super()._setup_learn(*args, **kwargs)
+        self._check_step(self._last_obs)
+        return result
+
+    def _check_step(self, observations: Any, rewards: np.ndarray | float = 0.0, infos: Iterable[dict[str, Any]] = ()) -> None:
+        """Take what the environments return, at every step, and raise if any of it is not finite.
+
+        ``VecNormalize`` then gets back the statistics of the last good step, and the next ``learn`` starts with a reset.
+        """
+        try:
+            checks.check_finite("observation", observations)
+            for info in infos:
+                if info.get("terminal_observation") is not None:
+                    checks.check_finite("observation", info["terminal_observation"])
+            checks.check_finite("reward", rewards)
+        except ValueError:
+            for statistics, moments in self._good_statistics:
+                statistics.mean, statistics.var, statistics.count = moments
+            self._last_obs = None
+            raise
+        self._keep_statistics()
+
+    def _keep_statistics(self) -> None:
+        """An update replaces the arrays and does not write to them, so they need no copy."""
+        self._good_statistics: list[tuple[Any, tuple[np.ndarray, np.ndarray, float]]] = []
+        if (normalizer := self._vec_normalize_env) is not None:
+            observed = vars(normalizer).get("obs_rms", {})
+            every = [normalizer.ret_rms, *(observed.values() if isinstance(observed, dict) else [observed])]
+            self._good_statistics = [(each, (each.mean, each.var, each.count)) for each in every]
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "settings", "_saved_header", "_good_statistics"]
+
+    def save(self, path: saving.ModelPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """Save the model, as in SB3. If that fails, an earlier file at ``path`` is kept."""
+        # SB3 saves ``__dict__``. With each setting there under its own name, ``custom_objects`` can replace it.
+        flat = copy.copy(self)
+        vars(flat).update(vars(self.settings))
+        with saving.replacing(path, "zip") as file:
+            super(CheckedAlgorithm, flat).save(file, exclude, include)
+
+    @classmethod
+    def load(cls: type[SelfChecked], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfChecked:
+        """Load a model, with the arguments of SB3's ``load``."""
+        return super().load(path, *args, **kwargs, _saved_header=saving.read_header(path))
