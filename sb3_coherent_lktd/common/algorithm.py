@@ -73,11 +73,14 @@ class CheckedAlgorithm(BaseAlgorithm):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "settings", "_saved_header", "_good_statistics"]
 
+    def _values_to_save(self) -> dict[str, Any]:
+        """What is saved beside the attributes, or in their place. Each setting has its own name, for ``custom_objects``."""
+        return dict(vars(self.settings))
+
     def save(self, path: saving.ModelPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save the model, as in SB3. If that fails, an earlier file at ``path`` is kept."""
-        # SB3 saves ``__dict__``. With each setting there under its own name, ``custom_objects`` can replace it.
-        flat = copy.copy(self)
-        vars(flat).update(vars(self.settings))
+        flat = copy.copy(self)  # SB3 saves ``__dict__``.
+        vars(flat).update(self._values_to_save())
         with saving.replacing(path, "zip") as file:
             super(CheckedAlgorithm, flat).save(file, exclude, include)
 

@@ -37,7 +37,7 @@ def check_version(version: int) -> None:
         )
 
 
-def read_member(path: ModelPath, name: str) -> bytes | None:
+def read_member(path: ModelPath, name: str, remedy: str = "") -> bytes | None:
     """Return one file of a model's zip. ``None`` if it has none, or is no zip, which SB3's loader reports."""
     with opened(path, "r", "zip") as file:
         try:
@@ -45,7 +45,7 @@ def read_member(path: ModelPath, name: str) -> bytes | None:
                 return archive.read(name) if name in archive.namelist() else None
         except zipfile.BadZipFile as error:
             if zipfile.is_zipfile(file):
-                raise ValueError(f"The saved model is damaged: {error}") from error
+                raise ValueError(f"The saved model is damaged: {error}. {remedy}".strip()) from error
             return None
 
 

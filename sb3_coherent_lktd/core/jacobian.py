@@ -1,115 +1,141 @@
-"""The Jacobian J of n scalar outputs with respect to a network's parameters, in a form that is never multiplied out."""
+"""The Jacobian J of n values with respect to a network's weights, in a form that is never multiplied out.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+Shapes are those of one chain. For several, every tensor has one more axis in front, and so has every weight.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch as th
 from torch import Tensor
 
+#: A tensor for each weight, in the shape of that weight
+ByWeight = dict[Tensor, Tensor]
+
 
 class Term(NamedTuple):
-    """What one use of a parameter adds to J. Row i is the outer product of ``left[i]`` and ``right[i]``.
+    """What one use of a weight adds to J. Row i is the outer product of ``left[i]`` and ``right[i]``.
 
-    For the weight of a linear layer these are the sensitivity to its output, (n, outputs), and its input, (n, inputs).
-    With no ``right``, ``left`` holds the rows themselves, (n, *shape of the parameter).
+    For the matrix of a linear layer these are the sensitivity to its output, (n, outputs), and its input, (n, inputs).
+    With no ``right``, ``left`` holds the rows themselves, (n, size of the weight).
     """
 
     left: Tensor
     right: Tensor | None = None
 
     def rows(self) -> Tensor:
-        """Multiply out, to (n, size of the parameter)."""
-        rows = self.left if self.right is None else self.left[:, :, None] * self.right[:, None, :]
-        return rows if rows.dim() == 2 else rows.reshape(len(rows), -1)
-
-    def add_weighted_sum(self, total: Tensor, weights: Tensor, scale: float) -> None:
-        """Add a multiple of the sum of the rows with n weights to a contiguous tensor in the shape of the parameter."""
-        if self.right is not None:
-            total.addmm_(self.left.t() * weights, self.right, alpha=scale)
-        else:
-            (total if total.dim() == 1 else total.view(-1)).addmv_(self.rows().t(), weights, alpha=scale)
-
-    def scaled(self, factors: Tensor) -> "Term":
-        return Term(scale_rows(self.left, factors), self.right)
+        return self.left if self.right is None else (self.left[..., None] * self.right[..., None, :]).flatten(-2)
 
 
-def scale_rows(tensor: Tensor, factors: Tensor) -> Tensor:
-    """Multiply each row of (n, ...) by its own of n factors."""
-    return tensor * factors.view(-1, *[1] * (tensor.dim() - 1))
-
-
-@dataclass
 class Jacobian:
-    """For each parameter that the outputs depend on, the terms whose sum is its block of J."""
+    """For each weight that the values depend on, the terms whose sum is its block of J."""
 
-    terms: dict[Tensor, list[Term]]
+    def __init__(self, terms: dict[Tensor, list[Term]]) -> None:
+        self.terms = terms
 
-    def times(self, steps: dict[Tensor, Tensor]) -> Tensor:
-        """Return J times a step in every parameter, (n,)."""
-        some = next(iter(self.terms.values()))[0].left
-        total = some.new_zeros(some.shape[0])
-        for parameter, terms in self.terms.items():
-            step = steps[parameter]
-            for term in terms:
-                if term.right is None:
-                    total.addmv_(term.rows(), step if step.dim() == 1 else step.flatten())
+    def times(self, steps: ByWeight) -> Tensor:
+        """Return J times a step in some of the weights, (n,)."""
+        parts = [
+            left @ step.view(*left.shape[:-2], -1, 1) if right is None else (right @ step.mT).mul_(left).sum(-1, keepdim=True)
+            for weight, step in steps.items()
+            for left, right in self.terms[weight]
+        ]
+        return th.cat(parts, dim=-1).sum(-1)
+
+    def add_transposed_times(self, totals: ByWeight, factors: Tensor, scales: dict[Tensor, float]) -> None:
+        """Add a multiple of :meth:`transposed_times` to each of some contiguous totals, in place."""
+        row, add_product = factors.unsqueeze(-2), Tensor.addmm_ if factors.dim() == 1 else Tensor.baddbmm_
+        for weight, total in totals.items():
+            for left, right in self.terms[weight]:
+                if right is None:
+                    add_product(total.view(*row.shape[:-1], -1), row, left, alpha=scales[weight])
                 else:
-                    total.add_(th.linalg.vecdot(th.nn.functional.linear(term.right, step), term.left))
-        return total
+                    add_product(total, left.mT * row, right, alpha=scales[weight])
 
-    def add_transposed_times(self, totals: dict[Tensor, Tensor], weights: Tensor, scales: dict[Tensor, float]) -> None:
-        """Add a multiple of :meth:`transposed_times` to each parameter's total, in place."""
-        for parameter, terms in self.terms.items():
-            for term in terms:
-                term.add_weighted_sum(totals[parameter], weights, scales[parameter])
-
-    def transposed_times(self, weights: Tensor) -> dict[Tensor, Tensor]:
-        """Return the sum of the rows with n weights, in the shape of each parameter."""
-        totals = {parameter: weights.new_zeros(parameter.shape) for parameter in self.terms}
-        self.add_transposed_times(totals, weights, dict.fromkeys(totals, 1.0))
+    def transposed_times(self, factors: Tensor) -> ByWeight:
+        """Return the sum of the rows, each times its own of n factors."""
+        totals = {weight: factors.new_zeros(weight.shape) for weight in self.terms}
+        self.add_transposed_times(totals, factors, dict.fromkeys(totals, 1.0))
         return totals
 
     def gram(self, scales: dict[Tensor, float]) -> Tensor:
-        """Return J diag(scales) Jᵀ, (n, n), with one scale for each parameter."""
-        some = next(iter(self.terms.values()))[0].left
-        gram = some.new_zeros(some.shape[0], some.shape[0])
-        products: dict[tuple[Tensor, Tensor], Tensor] = {}  # A weight and its bias have the same sensitivities.
+        """Return J diag(scales) Jᵀ, (n, n), with one scale for each of some of the weights."""
+        some = self.terms[next(iter(scales))][0].left
+        gram = some.new_zeros(*some.shape[:-1], some.shape[-2])
+        products: dict[tuple[Tensor, Tensor], Tensor] = {}  # A matrix and its bias have the same sensitivities.
 
         def product(first: Tensor, second: Tensor) -> Tensor:
             if (found := products.get((first, second))) is None:
-                found = products[first, second] = th.nn.functional.linear(first, second)
+                found = products[first, second] = first @ second.mT
             return found
 
-        def add_block(total: Tensor, first: Term, second: Term, scale: float) -> Tensor:
-            if first.right is None or second.right is None:
-                return total.add_(product(first.rows(), second.rows()), alpha=scale)
-            return total.addcmul_(product(first.left, second.left), product(first.right, second.right), value=scale)
-
-        for parameter, terms in self.terms.items():
-            for index, term in enumerate(terms):
-                add_block(gram, term, term, scales[parameter])
-                for earlier in terms[:index]:
-                    cross = add_block(th.zeros_like(gram), term, earlier, scales[parameter])
-                    gram.add_(cross + cross.T)
+        for weight, scale in scales.items():
+            for first in self.terms[weight]:
+                for second in self.terms[weight]:
+                    if first.right is None or second.right is None:
+                        gram.add_(product(first.rows(), second.rows()), alpha=scale)
+                    else:
+                        gram.addcmul_(product(first.left, second.left), product(first.right, second.right), value=scale)
         return gram
 
-    def double(self) -> "Jacobian":
-        return Jacobian(
-            {
-                parameter: [Term(left.double(), None if right is None else right.double()) for left, right in terms]
-                for parameter, terms in self.terms.items()
-            }
-        )
+    def squared_lengths(self) -> Tensor:
+        """Return the rows' squared lengths, summed over the terms, (n,). With one term a weight, that is JJᵀ's diagonal."""
+        terms = [term for terms in self.terms.values() for term in terms]
+        return th.stack([a.square().sum(-1) * (1 if b is None else b.square().sum(-1)) for a, b in terms]).sum(0)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Jacobian":
+        """Apply a function to every factor. Terms that share one go on sharing it."""
+        once: Callable[..., Any] = functools.cache(lambda factor: None if factor is None else function(factor))
+        return Jacobian({weight: [Term(*map(once, term)) for term in terms] for weight, terms in self.terms.items()})
+
+    def rows(self, span: slice) -> "Jacobian":
+        return self.map(lambda factor: factor[..., span, :])
 
     def plus(self, other: "Jacobian", factors: Tensor) -> "Jacobian":
         """Return this Jacobian plus another one whose rows are multiplied by n factors."""
         terms = dict(self.terms)
-        for parameter, added in other.terms.items():
-            terms[parameter] = [*terms.get(parameter, ()), *(term.scaled(factors) for term in added)]
+        for weight, added in other.terms.items():
+            terms[weight] = [*terms.get(weight, ()), *(Term(left * factors[..., None], right) for left, right in added)]
         return Jacobian(terms)
+
+
+class Linearization(NamedTuple):
+    """A batch at the present weights: its n errors r - h, and the Jacobian of h."""
+
+    errors: Tensor
+    jacobian: Jacobian
+
+
+#: A network's outputs, (n, k), and a function from directions, (n, k), to the Jacobian of ``(directions * outputs).sum(-1)``
+Linearized = tuple[Tensor, Callable[[Tensor], Jacobian]]
+
+
+@runtime_checkable
+class Linearizable(Protocol):
+    def linearize(self, inputs: Any) -> Linearized | None:
+        """Evaluate a batch. ``None`` says that this object cannot, as it stands."""
+
+
+def perceptron_jacobian(
+    layers: Sequence[tuple[Tensor, Tensor | None]], inputs: Sequence[Tensor], slopes: Sequence[Tensor], directions: Tensor
+) -> Jacobian:
+    """Return in closed form the Jacobian of linear layers with an activation between each two.
+
+    :param layers: Each matrix, (outputs, inputs), and its bias.
+    :param inputs: Each layer's input, (n, inputs).
+    :param slopes: Each activation's derivative there, (n, outputs of the layer before it).
+    """
+    terms, sensitivities = {}, directions
+    for index, (matrix, bias) in reversed([*enumerate(layers)]):
+        terms[matrix] = [Term(sensitivities, inputs[index])]
+        if bias is not None:
+            terms[bias] = [Term(sensitivities)]
+        if index:
+            sensitivities = (sensitivities @ matrix.detach()).mul_(slopes[index - 1])
+    return Jacobian(terms)
 
 
 def norm(tensors: Sequence[Tensor]) -> float:
     """Return the Euclidean length of several tensors taken as one vector."""
-    return th.nn.utils.get_total_norm(tensors).item()
+    return th.linalg.vector_norm(th.stack(th._foreach_norm(list(tensors)))).item() if tensors else 0.0

@@ -1,80 +1,124 @@
-"""The steps of *A Sampling Framework for Value-Based Reinforcement Learning*.
+"""The steps of *A Sampling Framework for Value-Based Reinforcement Learning*, as pure functions.
 
 Conventions, for all of LKTD:
 
 - There are n observations h(θ) with targets r, and their errors are e = r - h. J is the Jacobian of h.
 - The chain samples exp(-(|e|² / 2σ² + |θ|² / 2σθ²) / T), with T the temperature. It multiplies the variance of every
   random draw, and leaves the gain as it is.
-- ``noise`` is always standard normal, and ``variance`` is σ².
+- Shapes are those of one chain. For several, every tensor has one more axis in front, and the chains do not interact.
+- A weight that h does not depend on gets no increment. Call the steps with gradients turned off.
 """
 
 import math
+from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 import torch as th
 from torch import Tensor
 
-from sb3_coherent_lktd.core.jacobian import Jacobian
+from sb3_coherent_lktd.core.jacobian import ByWeight, Jacobian, Linearization
 
 #: The analysis loses about trace(εJJᵀ) / R roundings, so above this ratio float32 would be off by more than 1%.
 FLOAT32_CONDITIONING = 1e5
+#: Most rows that are analysed together, since the cost is cubic in them
+MAX_ROWS = 256
 
 
-def forecast(noise: Tensor, views: dict[Tensor, Tensor], step_size: float, prior_std: float, temperature: float) -> None:
-    """Turn the noise, in place, into the change δ = w - εθ / 2σθ² of one Langevin step under the prior (eq. 13).
+class StepSettings(NamedTuple):
+    #: ε and σθ, for each weight
+    step_sizes: Sequence[float]
+    prior_stds: Sequence[float]
+    temperature: float
+    #: σ², or (chains, 1) of them
+    variance: float | Tensor
 
-    :param views: Each parameter's part of ``noise``.
+
+class Noise(NamedTuple):
+    """Standard normal draws: in the shape of each weight, (n,) for the observations, and (n,) for Algorithm 2's state."""
+
+    weights: Sequence[Tensor]
+    observations: Tensor
+    auxiliary: Tensor | None = None
+
+
+def draw_noise(weights: Sequence[Tensor], errors: Tensor, auxiliary: bool = False) -> Noise:
+    """Draw one step's noise from torch's generator, with one call for all of the weights."""
+    sizes = [weight.numel() for weight in weights]
+    parts = th.randn_like(weights[0].new_empty(sum(sizes))).split_with_sizes(sizes)
+    for_state = th.randn_like(errors) if auxiliary else None
+    return Noise([part.view_as(weight) for part, weight in zip(parts, weights, strict=True)], th.randn_like(errors), for_state)
+
+
+def kalman_step(weights: Sequence[Tensor], linearization: Linearization, settings: StepSettings, noise: Noise) -> ByWeight:
+    """Return Algorithm 1's increment (eq. 13-14): δ + εJᵀ(εJJᵀ + R)⁻¹(e - Jδ - v), with δ the forecast and R = 2σ²."""
+    (errors, jacobian), damping = linearization, 2 * settings.variance
+    forecast, step_sizes = _forecast(weights, settings, noise, jacobian.terms)
+    observed = errors - noise.observations * (damping * settings.temperature) ** 0.5
+    return _analysis(forecast, jacobian, observed, step_sizes, damping) if forecast else {}
+
+
+def augmented_step(
+    weights: Sequence[Tensor],
+    linearization: Linearization,
+    settings: StepSettings,
+    noise: Noise,
+    offsets: Tensor,
+    alpha: float,
+) -> tuple[ByWeight, Tensor]:
+    """Return the increment of one inner step of Algorithm 2 (eq. 19-21), and the offsets after it.
+
+    :param offsets: (n,), the auxiliary state less the targets, ξ - r. They are 0 at the start of a stage.
     """
-    noise.mul_(math.sqrt(step_size * temperature))
-    for weights, change in views.items():
-        change.add_(weights, alpha=-step_size / (2 * prior_std**2))
-
-
-def analysis(
-    changes: dict[Tensor, Tensor],
-    jacobian: Jacobian,
-    errors: Tensor,
-    step_sizes: dict[Tensor, float],
-    variance: float,
-    temperature: float,
-    noise: Tensor,
-) -> None:
-    """Correct a forecast in place with the Kalman gain (eq. 14), to δ + εJᵀ(εJJᵀ + R)⁻¹(e - Jδ - v), with R = 2σ².
-
-    :param changes: The forecast δ of each parameter.
-    :param errors: (n,), at the weights before the forecast.
-    :param noise: (n,)
-    """
-    covariance, steps = jacobian.gram(step_sizes), changes
-    if covariance.dtype != th.float64 and not covariance.trace().item() <= FLOAT32_CONDITIONING * 2 * variance:
-        jacobian, errors, noise = jacobian.double(), errors.double(), noise.double()
-        covariance, steps = jacobian.gram(step_sizes), {parameter: change.double() for parameter, change in changes.items()}
-    covariance.diagonal().add_(2 * variance)
-    innovation = (errors - jacobian.times(steps)).sub_(noise, alpha=math.sqrt(2 * variance * temperature))
-    factor, failed = th.linalg.cholesky_ex(covariance)
-    weights = th.full_like(errors, math.nan) if failed else th.cholesky_solve(innovation.unsqueeze(1), factor).squeeze(1)
-    jacobian.add_transposed_times(steps, weights, step_sizes)
-    if steps is not changes:
-        for parameter, step in steps.items():
-            changes[parameter].copy_(step)
-
-
-def auxiliary_pull(offsets: Tensor, errors: Tensor, alpha: float, variance: float) -> Tensor:
-    """Return half of (ξ - h) / ασ², (n,). In eq. 19-20, θ moves by εJᵀ times this, and ξ by -ε times this.
-
-    :param offsets: ξ - r, which is 0 at the start of a stage.
-    """
-    return (offsets + errors) / (2 * alpha * variance)
-
-
-def auxiliary_forecast(offsets: Tensor, pull: Tensor, step_size: float, temperature: float, noise: Tensor) -> Tensor:
-    """Return ξ - r after its part of eq. 19."""
-    return offsets - step_size * pull + noise * math.sqrt(step_size * temperature)
-
-
-def auxiliary_analysis(
-    offsets: Tensor, step_size: float, alpha: float, variance: float, temperature: float, noise: Tensor
-) -> Tensor:
-    """Return ξ - r after eq. 21. Only ξ is observed, so the gain is a number and leaves θ alone."""
-    observation_variance = 2 * (1 - alpha) * variance
+    assert noise.auxiliary is not None
+    pull = (offsets + linearization.errors) / (2 * alpha * settings.variance)
+    gradients = linearization.jacobian.transposed_times(pull)
+    increments, step_sizes = _forecast(weights, settings, noise, gradients)
+    for weight, increment in increments.items():
+        increment.add_(gradients[weight], alpha=step_sizes[weight])
+    step_size, observation_variance = max(settings.step_sizes), 2 * (1 - alpha) * settings.variance
+    offsets = offsets - step_size * pull + noise.auxiliary * math.sqrt(step_size * settings.temperature)
+    # Only ξ is observed, so the gain is a number and leaves θ alone.
     gain = step_size / (step_size + observation_variance)
-    return offsets - gain * (offsets + noise * math.sqrt(observation_variance * temperature))
+    return increments, offsets - gain * (offsets + noise.observations * (observation_variance * settings.temperature) ** 0.5)
+
+
+def _forecast(
+    weights: Sequence[Tensor], settings: StepSettings, noise: Noise, used: Container[Tensor]
+) -> tuple[ByWeight, dict[Tensor, float]]:
+    """Return δ = w - εθ / 2σθ², one Langevin step under the prior, and ε, for those weights that are used."""
+    forecast, step_sizes = {}, {}
+    for weight, draw, size, prior_std in zip(weights, noise.weights, settings.step_sizes, settings.prior_stds, strict=True):
+        if weight in used:
+            forecast[weight] = (draw * math.sqrt(size * settings.temperature)).add_(weight, alpha=-size / (2 * prior_std**2))
+            step_sizes[weight] = size
+    return forecast, step_sizes
+
+
+def _analysis(
+    forecast: ByWeight, jacobian: Jacobian, observed: Tensor, step_sizes: dict[Tensor, float], damping: float | Tensor
+) -> ByWeight:
+    """Correct a forecast, in place unless that needs float64.
+
+    A large batch is cut into m parts, and JJᵀ gives way to m times its diagonal blocks. That is the mean of m analyses in
+    which one part stands for all. It is exact if the parts have equal JᵀJ, and otherwise never steps further.
+    """
+    n = observed.shape[-1]
+    count = math.ceil(n / MAX_ROWS)
+    spans = [slice(index * n // count, (index + 1) * n // count) for index in range(count)]
+    parts = [jacobian] if count == 1 else [jacobian.rows(span) for span in spans]
+    grams = [part.gram({weight: size * count for weight, size in step_sizes.items()}) for part in parts]
+    diagonals = [gram.diagonal(0, -2, -1).add_(damping) for gram in grams]
+    conditioning = max((diagonal.sum(-1, keepdim=True) / damping).max().item() for diagonal in diagonals)
+    if conditioning > FLOAT32_CONDITIONING and observed.dtype != th.float64:
+        precise = {weight: _double(step) for weight, step in forecast.items()}
+        precise = _analysis(precise, jacobian.map(_double), _double(observed), step_sizes, _double(damping))
+        return {weight: step.to(observed.dtype).to(observed.device) for weight, step in precise.items()}
+    innovations = observed - jacobian.times(forecast)
+    for part, gram, span in zip(parts, grams, spans, strict=True):
+        part.add_transposed_times(forecast, th.linalg.solve_ex(gram, innovations[..., span]).result, step_sizes)
+    return forecast
+
+
+def _double(value: Tensor | float) -> Tensor:
+    """Apple's MPS has no float64, so its tensors go to the CPU."""
+    return th.as_tensor(value.cpu() if isinstance(value, Tensor) and value.is_mps else value, dtype=th.float64)

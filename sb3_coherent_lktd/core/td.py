@@ -1,4 +1,4 @@
-"""Temporal-difference targets (eq. 6 and 23 of the LKTD paper), and the behaviour policy (eq. 40)."""
+"""Temporal-difference targets (eq. 6 and 23 of the LKTD paper), and the behaviour policy (eq. 40). Chains may lead."""
 
 import torch as th
 from torch import Tensor
@@ -12,14 +12,15 @@ def td_targets(rewards: Tensor, discounts: Tensor, next_values: Tensor, next_act
     :param next_values: (n, actions)
     :param next_actions: (n,), or ``None`` for Q-learning.
     """
-    return rewards + discounts * (next_values.max(dim=1).values if next_actions is None else chosen(next_values, next_actions))
+    return rewards + discounts * (next_values.max(-1).values if next_actions is None else chosen(next_values, next_actions))
 
 
 def chosen(values: Tensor, actions: Tensor) -> Tensor:
-    """Pick one of (n, actions) values in each row."""
-    return values.gather(1, actions.long().view(-1, 1)).squeeze(1)
+    """Pick one of (n, actions) values in each row, by (n,) actions of any integer type."""
+    return values.gather(-1, actions.long().unsqueeze(-1)).squeeze(-1)
 
 
-def boltzmann_actions(values: Tensor, inverse_temperature: float) -> Tensor:
-    """Draw one action for each row of (n, actions), with probabilities softmax(β_act Q)."""
-    return th.argmax(inverse_temperature * values - th.empty_like(values).exponential_().log(), dim=1)
+def boltzmann_scores(values: Tensor, inverse_temperature: float) -> Tensor:
+    """Perturb (n, actions) values so that each is the largest of its row with probability softmax(β_act Q)."""
+    scaled = th.where(values.isfinite(), inverse_temperature * values, values)  # A masked action stays out at β_act = 0.
+    return scaled - th.empty_like(values).exponential_().log()

@@ -4,20 +4,25 @@ import inspect
 import math
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch as th
+from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_coherent_lktd.common import checks
-from sb3_coherent_lktd.lktd.optimizer import LKTD, SETTINGS
-from sb3_coherent_lktd.posterior import ensemble
+from sb3_coherent_lktd.common.settings import setting
+from sb3_coherent_lktd.lktd.optimizer import LKTD
+from sb3_coherent_lktd.lktd.settings import SAMPLER
+from sb3_coherent_lktd.posterior.ensemble import EnsembleSettings
+
+#: Where the algorithms' defaults are not the optimizer's, which are for errors that a Huber loss has clipped.
+DEFAULTS = {"temperature": 1e-3, "td_error_std": 0.5}
 
 
 def _population(name: str, value: Any) -> int | str | None:
-    if isinstance(value, str) and value.strip().lower() == "replay":
-        return "replay"
     try:
-        return SETTINGS[name](name, value)
+        return "replay" if str(value).strip().lower() == "replay" else SAMPLER[name](name, value)
     except ValueError:
         checks.refuse(name, value, "a whole number, 1 or more, 'replay' or None")
 
@@ -31,70 +36,81 @@ def _optimizer(name: str, value: Any) -> Any:
     return value
 
 
+def _learning_rate(name: str, value: Any) -> Any:
+    return value if callable(value) else checks.non_negative(name, value)
+
+
 def _max_norm(name: str, value: Any) -> float:
     unlimited = str(value).strip().lower() in ("inf", ".inf")
     return math.inf if unlimited else checks.optional(checks.positive)(name, value) or math.inf
 
 
-#: The arguments that go to the optimizer.
-SAMPLER = {name: read for name, read in SETTINGS.items() if name not in ("lr", "loss_scale")} | {"population": _population}
-#: The new arguments that the algorithm keeps to itself.
-ALGORITHM: dict[str, checks.Reader[Any]] = {
-    "semi_gradient": checks.flag,
-    "action_inverse_temperature": checks.optional(checks.non_negative),
-    "init_from_prior": checks.flag,
-    **ensemble.ARGUMENTS,
-}
-#: Where the algorithms' defaults are not the optimizer's, which are for errors that a Huber loss has clipped.
-DEFAULTS = {"temperature": 1e-3, "td_error_std": 0.5}
+class PolicyKwargs(dict[str, Any]):
+    """``policy_kwargs`` with the optimizer's arguments added. The user's own are what is saved, compared and passed on."""
+
+    given: dict[str, Any]
+
+    @staticmethod
+    def as_given(policy_kwargs: Any) -> Any:
+        return getattr(policy_kwargs, "given", policy_kwargs)
 
 
-def is_lktd(optimizer_class: Any) -> bool:
-    return isinstance(optimizer_class, type) and issubclass(optimizer_class, LKTD)
+@dataclass
+class LKTDSettings(EnsembleSettings):
+    """See :class:`LKTDDQN`. The optimizer shares this object, once its fields that are ``None`` have their defaults."""
 
+    temperature: float | None = setting(None, checks.optional(SAMPLER["temperature"]))
+    prior_std: float | None = setting(None, checks.optional(SAMPLER["prior_std"]))
+    td_error_std: float | None = setting(None, checks.optional(SAMPLER["td_error_std"]))
+    method: str | None = setting(None, checks.optional(SAMPLER["method"]))
+    alpha: float | None = setting(None, checks.optional(SAMPLER["alpha"]))
+    inner_steps: int | None = setting(None, checks.optional(SAMPLER["inner_steps"]))
+    inner_decay: float | None = setting(None, checks.optional(SAMPLER["inner_decay"]))
+    population: int | str | None = setting(None, _population)
+    learning_rate: float | Schedule = setting(1e-3, _learning_rate)  # noqa: RUF009
+    max_grad_norm: float = setting(math.inf, _max_norm)
+    semi_gradient: bool = setting(True, checks.flag)
+    action_inverse_temperature: float | None = setting(None, checks.optional(checks.non_negative))
+    init_from_prior: bool = setting(False, checks.flag)
+    optimizer_class: Any = setting(None, checks.optional(_optimizer))  # noqa: RUF009
 
-def merged(given: Mapping[str, Any], policy_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a constructor's arguments for the optimizer, each from the top level or from ``policy_kwargs``."""
-    name = "optimizer_class"
-    values = {name: checks.given_once(name, given[name], policy_kwargs, "policy_kwargs", _optimizer) or LKTD}
-    if is_lktd(values[name]):  # RMSprop has an `alpha` of its own.
+    @property
+    def samples(self) -> bool:
+        """Whether the optimizer is LKTD."""
+        return isinstance(self.optimizer_class, type) and issubclass(self.optimizer_class, LKTD)
+
+    def merge(self, policy_kwargs: Mapping[str, Any]) -> None:
+        """Take the arguments for the optimizer from ``policy_kwargs`` too, unless they contradict those that are here."""
+        given = checks.given_once("optimizer_class", self.optimizer_class, policy_kwargs, "policy_kwargs", _optimizer)
+        self.optimizer_class, nested = given or LKTD, policy_kwargs.get("optimizer_kwargs") or {}
+        for name in SAMPLER if self.samples else ():  # RMSprop has an `alpha` of its own.
+            setattr(self, name, checks.given_once(name, getattr(self, name), nested, "optimizer_kwargs", self.readers()[name]))
+
+    def completed(self, policy_kwargs: dict[str, Any]) -> PolicyKwargs:
+        """Return what the policy is built with."""
+        given = PolicyKwargs.as_given(policy_kwargs)
+        result = PolicyKwargs(given, optimizer_class=self.optimizer_class, optimizer_kwargs=self._optimizer_kwargs(given))
+        result.given = given
+        return result
+
+    def _optimizer_kwargs(self, policy_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what the optimizer is built with, and refuse or warn of arguments that would have no effect."""
         nested = policy_kwargs.get("optimizer_kwargs") or {}
-        values |= {
-            name: checks.given_once(name, given[name], nested, "optimizer_kwargs", read) for name, read in SAMPLER.items()
-        }
-    return values
-
-
-def cleaned(given: Mapping[str, Any], policy_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a model's arguments as plain values, and refuse or warn of those that would have no effect."""
-    readers = {name: checks.optional(read) for name, read in SAMPLER.items()} | ALGORITHM
-    values = {name: read(name, given[name]) for name, read in readers.items()}
-    nested = policy_kwargs.get("optimizer_kwargs") or {}
-    for name in readers:
-        if name in policy_kwargs or (name in ALGORITHM and name in nested):
-            raise ValueError(f"`{name}` is an argument of the algorithm. Move it out of `policy_kwargs`.")
-    optimizer_class = _optimizer("optimizer_class", given["optimizer_class"])
-    taken = inspect.signature(optimizer_class).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()) and (foreign := nested.keys() - taken):
-        raise ValueError(
-            f"`optimizer_kwargs` has {checks.listed(sorted(foreign))}, which `optimizer_class`={optimizer_class!r} does not "
-            "take. To change a saved model's, pass `custom_objects=dict(policy_kwargs=...)` to `load`."
-        )
-    if not is_lktd(optimizer_class):
-        unused = [name for name in (*SAMPLER, "init_from_prior") if values[name] is not None and values[name] is not False]
-        if unused:
-            warnings.warn(f"{checks.listed(unused)}: no effect unless `optimizer_class` is LKTD.", stacklevel=2)
-    elif "loss_scale" in nested:
-        checks.refuse("loss_scale", nested["loss_scale"], "left out, because the algorithm hands LKTD its errors and no loss")
-    if not callable(given["learning_rate"]):
-        values["learning_rate"] = checks.non_negative("learning_rate", given["learning_rate"])
-    return values | {"optimizer_class": optimizer_class, "max_grad_norm": _max_norm("max_grad_norm", given["max_grad_norm"])}
-
-
-def policy_kwargs(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the user's ``policy_kwargs`` with the model's optimizer and its settings."""
-    nested = dict(given.get("optimizer_kwargs") or {})
-    if is_lktd(values["optimizer_class"]):
-        nested = {name: value for name, value in nested.items() if name not in SAMPLER}
-        nested |= DEFAULTS | {name: values[name] for name in SAMPLER if values[name] not in (None, "replay")}
-    return {**given, "optimizer_class": values["optimizer_class"], "optimizer_kwargs": nested}
+        for name in self.readers().keys() - {"optimizer_class"}:
+            if name in policy_kwargs or (name in nested and name not in (*SAMPLER, "max_grad_norm")):
+                raise ValueError(f"`{name}` is an argument of the algorithm. Move it out of `policy_kwargs`.")
+        taken = inspect.signature(self.optimizer_class).parameters
+        if not any(item.kind is item.VAR_KEYWORD for item in taken.values()) and (foreign := nested.keys() - taken):
+            raise ValueError(
+                f"`optimizer_kwargs` has {checks.listed(sorted(foreign))}, which `optimizer_class`={self.optimizer_class!r} "
+                "does not take. To change a saved model's, pass `custom_objects=dict(policy_kwargs=...)` to `load`."
+            )
+        given = {name: value for name in SAMPLER if (value := getattr(self, name)) is not None}
+        if not self.samples:
+            if unused := [*given, *["init_from_prior"] * self.init_from_prior]:
+                warnings.warn(f"{checks.listed(unused)}: no effect unless `optimizer_class` is LKTD.", stacklevel=2)
+            return dict(nested)
+        if "loss_scale" in nested:
+            checks.refuse("loss_scale", nested["loss_scale"], "left out, because the algorithm hands LKTD errors and no loss")
+        others = {name: value for name, value in nested.items() if name not in SAMPLER}
+        return others | DEFAULTS | {name: value for name, value in given.items() if value != "replay"}

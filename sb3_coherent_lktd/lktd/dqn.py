@@ -1,37 +1,35 @@
 """Q-learning with LKTD."""
 
+import inspect
 import math
-import sys
 import warnings
-from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import DQN
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.common import checks, saving
 from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
-from sb3_coherent_lktd.common.plain_mlp import PlainMLP
-from sb3_coherent_lktd.core import td
-from sb3_coherent_lktd.lktd import arguments, logs
+from sb3_coherent_lktd.common.settings import View
+from sb3_coherent_lktd.lktd import behaviour, sampler
+from sb3_coherent_lktd.lktd.arguments import LKTDSettings, PolicyKwargs
+from sb3_coherent_lktd.lktd.logs import ErrorScaleCheck
 from sb3_coherent_lktd.lktd.optimizer import LKTD
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
-from sb3_coherent_lktd.lktd.td_batch import TDBatch, Transitions
+from sb3_coherent_lktd.lktd.settings import SAMPLER
 from sb3_coherent_lktd.posterior.algorithm import EnsembleAlgorithm
 
 SelfLKTDDQN = TypeVar("SelfLKTDDQN", bound="LKTDDQN")
 
 TARGET_UPDATE_INTERVAL = 250
-#: Most transitions, and most numbers in their observations, that are sampled at once for several batches.
-SAMPLE_ROWS, SAMPLE_NUMBERS = 512, 2**17
 
 
 class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
@@ -66,7 +64,13 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         "MultiInputPolicy": LKTDMultiInputPolicy,
     }
     action_space: spaces.Discrete
-    _target_copied_at: int | None = None
+    settings: LKTDSettings
+
+    temperature, prior_std, td_error_std, population = View(), View(), View(), View()
+    method, alpha, inner_steps, inner_decay = View(), View(), View(), View()
+    semi_gradient, action_inverse_temperature, init_from_prior, optimizer_class = View(), View(), View(), View()
+    learning_rate: Any = View()
+    max_grad_norm: Any = View()
 
     def __init__(
         self,
@@ -113,50 +117,12 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         init_from_prior: bool = False,
         optimizer_class: type[th.optim.Optimizer] | str | None = None,
     ) -> None:
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=train_freq,
-            gradient_steps=gradient_steps,
-            replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=replay_buffer_kwargs,
-            optimize_memory_usage=optimize_memory_usage,
-            n_steps=n_steps,
-            target_update_interval=target_update_interval,
-            exploration_fraction=exploration_fraction,
-            exploration_initial_eps=exploration_initial_eps,
-            exploration_final_eps=exploration_final_eps,
-            max_grad_norm=max_grad_norm,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-        )
-        self.temperature = temperature
-        self.prior_std = prior_std
-        self.td_error_std = td_error_std
-        self.method = method
-        self.alpha = alpha
-        self.inner_steps = inner_steps
-        self.inner_decay = inner_decay
-        self.population = population
-        self.semi_gradient = semi_gradient
-        self.action_inverse_temperature = action_inverse_temperature
-        self.ensemble_size = ensemble_size
-        self.ensemble_interval = ensemble_interval
-        self.max_storage_mb = max_storage_mb
-        self.init_from_prior = init_from_prior
-        self.optimizer_class = optimizer_class
-        vars(self).update(arguments.merged(vars(self), self.policy_kwargs))
+        policy_kwargs = PolicyKwargs.as_given(policy_kwargs)
+        given = locals()
+        self.settings = LKTDSettings(**{name: given[name] for name in LKTDSettings.readers()})
+        self.settings.merge(policy_kwargs or {})
+        inherited = {name: given[name] for name in inspect.signature(DQN).parameters if name != "_init_setup_model"}
+        super().__init__(**inherited, _init_setup_model=False)
         if _init_setup_model:
             self._setup_model()
 
@@ -168,147 +134,74 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
             checks.refuse("action_space", env.action_space, "Discrete and start at 0, because each action has its Q-value")
         return env
 
-    def _setup_model(self) -> None:
-        if not hasattr(self, "format_version") and arguments.is_lktd(self.optimizer_class):  # A stock DQN's file
-            nested = self.policy_kwargs.get("optimizer_kwargs") or {}
-            vars(self).update({name: nested.get(name) for name in arguments.SAMPLER if getattr(self, name) is None})
-        self._check_arguments()
-        # ``load`` compares ``policy_kwargs`` with what its caller passes, so the saved ones must be the user's own.
-        given = self.policy_kwargs
-        self.policy_kwargs = arguments.policy_kwargs(vars(self), given)
-        try:
-            super()._setup_model()
-        finally:
-            self.policy_kwargs = given
-        self._setup_ensemble(self.q_net)
-        self._errors = logs.RunningMeans(memory=500)
-        self._sampler_settings: dict[str, Any] = {}
-        self._scale_check: logs.ErrorScaleCheck | None = None
-        optimizer = self.policy.optimizer
-        if isinstance(optimizer, LKTD):
-            optimizer.follow(self.q_net)
-            if self.td_error_std is None and getattr(self.q_net, "net_arch", None):  # The rule is not for linear models.
-                self._scale_check = logs.ErrorScaleCheck(optimizer.defaults["td_error_std"], self.lr_schedule(1))
-            # Saved with the model, so that a later change of a default does not change it.
-            vars(self).update({name: optimizer.defaults[name] for name in arguments.SAMPLER if getattr(self, name) is None})
-            self._update_sampler()
-            if self.init_from_prior:
-                optimizer.draw_from_prior()
-                self.q_net_target.load_state_dict(self.q_net.state_dict())
-
-    def _check_arguments(self) -> None:
-        """Check here and not in the constructor, which ``load(**kwargs)`` bypasses."""
+    def _read_settings(self) -> None:
+        super()._read_settings()
         if not issubclass(self.policy_class, DQNPolicy):
             checks.refuse("policy", self.policy_class, f"one of {list(self.policy_aliases)} or derive from DQNPolicy")
-        vars(self).update(arguments.cleaned(vars(self), self.policy_kwargs))
         if not self.semi_gradient and (self.tau != 1 or self.target_update_interval not in (1, TARGET_UPDATE_INTERVAL)):
             warnings.warn(
                 "`tau`, `target_update_interval`: no effect, as the true gradient has no target network.", stacklevel=2
             )
+        self.optimizer_class, nested = self.optimizer_class or LKTD, self.policy_kwargs.get("optimizer_kwargs") or {}
+        if self._loaded_format == 0 and self.settings.samples:  # A swap has its settings nowhere else.
+            self.settings.update({name: nested.get(name) for name in SAMPLER if getattr(self, name) is None})
+        self.policy_kwargs = self.settings.completed(self.policy_kwargs)
 
-    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
-        """Set the weights, as in SB3. The model's own LKTD arguments win over those in a saved optimizer."""
-        super().set_parameters(*args, **kwargs)
-        self._target_copied_at, self._sampler_settings = None, {}
-        self._update_sampler()
-        optimizer = self.policy.optimizer
-        for group in optimizer.param_groups:
-            # The saved optimizer was of another class. torch adds the one key to any optimizer's defaults when it loads.
-            if optimizer.defaults.keys() - group.keys() - {"differentiable"}:
-                parameters = group["params"]
-                group.clear()
-                group.update(optimizer.defaults, params=parameters)
-                optimizer.state.clear()
-
-    def _update_sampler(self) -> None:
-        """Give the optimizer those of the model's settings that have changed, which leaves edits of its groups alone."""
-        if isinstance(self.policy.optimizer, LKTD):
-            settings = {name: getattr(self, name) for name in arguments.SAMPLER}
-            if arguments.SAMPLER["population"]("population", self.population) == "replay":
-                buffer = vars(self).get("replay_buffer")
-                settings["population"] = (buffer and buffer.size() * buffer.n_envs) or None
-            for name, value in settings.items() - self._sampler_settings.items():
-                for group in self.policy.optimizer.param_groups:
-                    group[name] = arguments.SAMPLER[name](name, value)
-            self._sampler_settings = settings
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._sampler, optimizer = sampler.Sampler(self.q_net, self.settings), self.policy.optimizer
+        if isinstance(optimizer, LKTD):
+            if self.td_error_std is None and getattr(self.q_net, "net_arch", None):  # The rule is not for linear models.
+                self._sampler.scale_check = ErrorScaleCheck(optimizer.defaults["td_error_std"], self.lr_schedule(1))
+            self.settings.update({name: optimizer.defaults[name] for name in SAMPLER if getattr(self, name) is None})
+            optimizer.settings = self.settings
+            if self.init_from_prior:
+                optimizer.draw_from_prior()
+                self.q_net_target.load_state_dict(self.q_net.state_dict())
+        self._connect()
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        """Take the networks as they are now, since a user may have replaced a layer, or copied the model."""
-        self._target_copied_at = None
-        self._target_and_source = (
-            [*self.q_net_target.parameters(), *self.batch_norm_stats_target],
-            [*self.q_net.parameters(), *self.batch_norm_stats],
-        )
-        if isinstance(self.policy.optimizer, LKTD):
-            self.policy.optimizer.follow(self.q_net)
-        self._setup_ensemble(self.q_net)
+        self._connect()
         return super()._setup_learn(*args, **kwargs)
 
-    def _on_step(self) -> None:
-        """With ``tau=1`` the target is a plain copy, which is skipped if it would change nothing."""
-        if self.tau != 1:
-            return super()._on_step()
-        interval, self.target_update_interval = self.target_update_interval, sys.maxsize
-        try:
-            super()._on_step()
-        finally:
-            self.target_update_interval = interval
-        if self._n_calls % max(interval // self.n_envs, 1) == 0 and self._target_copied_at != self._n_updates:
-            with th.no_grad():
-                th._foreach_copy_(*self._target_and_source)
-            self._target_copied_at = self._n_updates
+    def _connect(self) -> None:
+        """Take the network and the optimizer as they are now, since a user may have replaced them, or copied the model.
+
+        The settings and the ensemble meet at the optimizer, so they serve a subclass's own ``train`` too.
+        """
+        optimizer = self.policy.optimizer
+        self._sampler.linearizer.follow(self.q_net)
+        self._setup_ensemble(self.q_net, optimizer)
+        if isinstance(optimizer, LKTD):
+            self.settings.update({name: getattr(optimizer.settings, name) for name in SAMPLER})  # A new one brings its own.
+            optimizer.settings, optimizer.replay_size = self.settings, self._replay_size
+            optimizer.follow(self.q_net)
+
+    def _replay_size(self) -> int | None:
+        buffer = vars(self).get("replay_buffer")
+        return buffer.size() * buffer.n_envs if buffer is not None and buffer.size() else None
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self.policy.set_training_mode(True)
-        optimizer = self.policy.optimizer
+        optimizer, errors = self.policy.optimizer, []
+        if optimizer is not self.ensemble.optimizer:
+            self._connect()
         self._update_learning_rate(optimizer)
-        self._update_sampler()
-        mlp = PlainMLP.of(self.q_net) if self.max_grad_norm == math.inf else None
-        if mlp and not mlp.is_within([parameter for group in optimizer.param_groups for parameter in group["params"]]):
-            mlp = None
-        errors = []
-        for transitions in self._batches(gradient_steps, batch_size):
-            batch = TDBatch(self.q_net, transitions)
-            self._update(batch, mlp)
-            self._n_updates += 1
-            self.ensemble.record_update()
-            errors.append(batch.history[0])
-
+        # Neither the buffer nor the target network changes during this call, so several batches can share their calls.
+        together = sampler.batches_at_once(self.replay_buffer, batch_size)
+        for start in range(0, gradient_steps, together):
+            count = min(together, gradient_steps - start)
+            samples, next_actions = self._sample_batch(count * batch_size)
+            for batch in self._sampler.batches(samples, next_actions, count, self.gamma, self.q_net_target):
+                errors.append(self._sampler.update(optimizer, batch))
+                self._n_updates += 1
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/loss", self._errors.add_errors(th.cat(errors), weight=gradient_steps))
-        logs.record_errors(self.logger, self._errors)
-        if isinstance(optimizer, LKTD):
-            logs.record_steps(self.logger, optimizer.measurements)
-            if self._scale_check and self._scale_check.td_error_std == optimizer.param_groups[0]["td_error_std"]:
-                self._scale_check(self._errors)
-
-    def _batches(self, count: int, batch_size: int) -> Iterator[Transitions]:
-        """Neither the buffer nor the target network changes during ``train``, so several batches can share their calls."""
-        target_network, together = self.q_net_target if self.semi_gradient else None, 1
-        if type(self.replay_buffer) in (ReplayBuffer, NStepReplayBuffer):  # Their rows are independent draws.
-            rows = min(SAMPLE_ROWS, SAMPLE_NUMBERS // spaces.flatdim(self.observation_space))
-            together = max(rows // batch_size, 1)
-        for start in range(0, count, together):
-            size = min(together, count - start)
-            yield from Transitions.of(*self._sample_batch(size * batch_size), self.gamma, target_network).chunks(size)
+        self._sampler.record(self.logger, optimizer, errors)
 
     def _sample_batch(self, batch_size: int) -> tuple[Any, th.Tensor | None]:
         """Return a batch, and the next actions if the TD rule has any."""
         assert self.replay_buffer is not None
         return self.replay_buffer.sample(batch_size, env=self._vec_normalize_env), None
-
-    def _update(self, batch: TDBatch, mlp: PlainMLP | None) -> None:
-        optimizer = self.policy.optimizer
-        if not isinstance(optimizer, LKTD):
-            optimizer.zero_grad()
-            batch.backward(mlp, self.max_grad_norm)
-            optimizer.step()
-        elif mlp:
-            optimizer.step_linearized(lambda: batch.linearized(mlp))
-        elif self.max_grad_norm < math.inf:
-            optimizer.step(residuals=lambda: batch.clipped_errors(self.max_grad_norm))
-        else:
-            optimizer.step(residuals=batch.errors)
 
     def predict(
         self,
@@ -318,18 +211,13 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Return the greedy actions, or draws from the behaviour policy, with one coin for each observation."""
+        arguments = observation, state, episode_start, deterministic
         if deterministic or self.action_inverse_temperature is None:
-            actions, state = self.policy.predict(observation, state, episode_start, deterministic)
+            actions, state = self.policy.predict(*arguments)
         else:
-            self.policy.set_training_mode(False)
-            tensor, batched = self.policy.obs_to_tensor(observation)
-            with th.no_grad():
-                actions = td.boltzmann_actions(self.q_net(tensor), self.action_inverse_temperature).cpu().numpy()
-            actions = actions if batched else actions.squeeze(0)
+            actions, state = behaviour.boltzmann(self.policy, self.action_inverse_temperature, *arguments)
         if not deterministic:
-            explores = np.random.random_sample(actions.shape) < self.exploration_rate
-            uniform = np.random.randint(int(self.action_space.n), size=actions.shape)
-            actions = np.where(explores, uniform, actions)
+            actions = behaviour.with_random_actions(actions, self.action_space, self.exploration_rate)
         return actions, state
 
     def learn(
@@ -344,12 +232,42 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         tb_log_name = tb_log_name or type(self).__name__
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
+    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
+        """Set the weights, as in SB3. The model's own LKTD arguments win over those in a saved optimizer."""
+        own, optimizer = {name: getattr(self, name) for name in SAMPLER}, self.policy.optimizer
+        try:
+            super().set_parameters(*args, **kwargs)
+        finally:
+            self.settings.update(own)
+        for group in () if isinstance(optimizer, LKTD) else optimizer.param_groups:
+            # The saved optimizer was of another class. torch adds the one key to any optimizer's defaults when it loads.
+            if "prior_std" in group or optimizer.defaults.keys() - group.keys() - {"differentiable"}:
+                parameters = group["params"]
+                group.clear()
+                group.update(optimizer.defaults, params=parameters)
+                optimizer.state.clear()
+
+    def _values_to_save(self) -> dict[str, Any]:
+        return super()._values_to_save() | {"policy_kwargs": PolicyKwargs.as_given(self.policy_kwargs)}
+
     def _excluded_save_params(self) -> list[str]:
-        return [
-            *super()._excluded_save_params(),
-            "_errors",
-            "_scale_check",
-            "_sampler_settings",
-            "_target_copied_at",
-            "_target_and_source",
-        ]
+        return [*super()._excluded_save_params(), "_sampler"]
+
+    @classmethod
+    def load(
+        cls: type[SelfLKTDDQN],
+        path: saving.ModelPath,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> SelfLKTDDQN:
+        """Load a model and its ensemble, with the arguments of SB3's ``load``."""
+        if "policy_kwargs" in kwargs:
+            kwargs["policy_kwargs"] = PolicyKwargs.as_given(kwargs["policy_kwargs"])
+        if policy_kwargs := (custom_objects or {}).get("policy_kwargs"):  # Its settings come before the saved ones.
+            (nested := LKTDSettings()).merge(policy_kwargs)
+            names = [*SAMPLER, *policy_kwargs.keys() & {"optimizer_class"}]
+            kwargs = {name: value for name in names if (value := getattr(nested, name)) is not None} | kwargs
+        return super().load(path, env, device, custom_objects, *args, **kwargs)

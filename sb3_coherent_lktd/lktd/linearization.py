@@ -1,67 +1,61 @@
-"""Get the Jacobian of any torch network, from a single backward pass wherever that is possible."""
+"""Get the Jacobian of any torch network, through public hooks, from a single backward pass wherever that is possible."""
 
-import contextlib
+import contextvars
+import functools
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch as th
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from sb3_coherent_lktd.core.jacobian import Jacobian, Term, norm, scale_rows
+from sb3_coherent_lktd.core.jacobian import ByWeight, Jacobian, Linearizable, Linearized, Term, norm
+from sb3_coherent_lktd.lktd.layers import Use, layer_terms, layers_of, recording, scale_rows
 
-#: Relative error above which a layer's own terms are taken to be wrong, and not just rounded.
+#: Relative error above which a Jacobian is taken to be wrong, and not just rounded.
 TOLERANCE = 1e-2
+#: Whether this thread's calls of a network are our own, and so no part of a user's loss
+is_own_call = contextvars.ContextVar("is_own_call", default=False)
 
 
-class Use(NamedTuple):
-    """One call of a layer. The edge still leads to its output if an in-place activation follows."""
-
-    layer: nn.Module
-    input: Tensor
-    output: GradientEdge
-
-
-@contextlib.contextmanager
-def recording(layers: list[nn.Module]) -> Iterator[list[Use]]:
-    """Collect the calls of some layers that map one tensor to one tensor, with a gradient."""
-    uses: list[Use] = []
-
-    def record(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if len(inputs) == 1 and isinstance(inputs[0], Tensor) and isinstance(output, Tensor) and output.requires_grad:
-            uses.append(Use(layer, inputs[0].detach(), get_gradient_edge(output)))
-
-    handles = [layer.register_forward_hook(record, prepend=True) for layer in layers]
-    try:
-        yield uses
-    finally:
-        for handle in handles:
-            handle.remove()
+def own_call(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function with gradients, and with every optimizer's hooks at rest."""
+    context = contextvars.copy_context()
+    context.run(is_own_call.set, True)
+    with th.enable_grad():
+        return context.run(function, *args)
 
 
-def layers_of(network: nn.Module) -> list[nn.Module]:
-    """Return the layers that can be followed. One with buffers is left out, since calling it again could change them."""
-    return [
-        layer
-        for layer in network.modules()
-        if list(layer.parameters()) and not list(layer.children()) and not list(layer.buffers())
-    ]
+def trained(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [parameter for parameter in parameters if parameter.requires_grad]
 
 
-def pull_back(output: Tensor, direction: Tensor, parameters: list[Tensor]) -> dict[Tensor, Tensor]:
-    """Return autograd's gradient of ``sum(direction * output)`` for those parameters that it depends on."""
-    gradients = th.autograd.grad(output, parameters, direction, retain_graph=True, allow_unused=True)
-    return {
-        parameter: gradient.to_dense()
-        for parameter, gradient in zip(parameters, gradients, strict=True)
-        if gradient is not None
-    }
+def pull_back(output: Tensor, directions: Tensor, parameters: Sequence[Tensor]) -> ByWeight:
+    """Return autograd's gradient of ``sum(directions * output)`` for those parameters that it depends on."""
+    gradients = th.autograd.grad(output, parameters, directions, retain_graph=True, allow_unused=True)
+    return {key: gradient.to_dense() for key, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
 
 
-class Linearizer:
-    """Differentiates each row of a network's output.
+def rounding(jacobian: Jacobian, factors: Tensor) -> float:
+    """Rows can cancel in Jᵀ times some factors, so the scale of its rounding error is that of the unsigned sum."""
+    return 1e-3 * (jacobian.squared_lengths().sqrt() @ factors.abs()).item()
+
+
+def mistaken(jacobian: Jacobian, output: Tensor, directions: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Return those parameters whose block of a Jacobian is missing or is not what autograd finds."""
+    factors = th.cos(2.4 * th.arange(len(output))).to(output)  # irregular, and drawn from no random stream
+
+    def holds(parameter: Tensor, exact: Tensor) -> bool:
+        block = Jacobian({parameter: jacobian.terms[parameter]})
+        error = norm([block.transposed_times(factors)[parameter] - exact])
+        return not error > TOLERANCE * (norm([exact]) + rounding(block, factors))
+
+    gradients = pull_back(output, scale_rows(directions, factors), parameters) if parameters else {}
+    return [key for key, exact in gradients.items() if not (key in jacobian.terms and holds(key, exact))]
+
+
+class Differentiator:
+    """Differentiates each row of an output, given the layer calls that led to it.
 
     If no layer mixes the rows of a batch, one backward pass gives every row's sensitivities to every layer's output.
     Whether that holds is checked against autograd. A parameter that fails, such as one before a batch normalization
@@ -69,81 +63,98 @@ class Linearizer:
     """
 
     def __init__(self) -> None:
-        self._row_by_row: set[Tensor] = set()
+        self.row_by_row: set[Tensor] = set()
+        self.steps, self.next_check = 0, 0
+        self._modes: list[bool] = []
 
-    def jacobian(self, output: Tensor, direction: Tensor, uses: list[Use], parameters: list[Tensor], check: bool) -> Jacobian:
-        """Return the Jacobian of the n values ``(direction * output)[i].sum()``.
+    def check_is_due(self, networks: Iterable[nn.Module]) -> bool:
+        """It is at steps 0 to 4, 8, 16 ... 256, at every 256th after those, and when a network changes its mode."""
+        if (modes := [network.training for network in networks]) != self._modes:
+            self._modes, self.next_check = modes, self.steps
+        return self.next_check <= self.steps
 
-        :param uses: The layer calls that led to ``output``.
+    def finish_step(self) -> None:
+        if self.next_check <= self.steps:
+            self.next_check = self.steps + (1 if self.steps < 4 else min(self.steps, 256))
+        self.steps += 1
+
+    def jacobian(self, output: Tensor, uses: list[Use], parameters: list[Tensor], check: bool, directions: Tensor) -> Jacobian:
+        """Return the Jacobian of the n values ``(directions * output)[i].sum()``. It needs the graph until it is read.
+
         :param check: Whether to spend another backward pass on checking the layers' terms.
         """
-        terms = self._layer_terms(output, direction, uses, {*parameters} - self._row_by_row)
-        doubtful = [
-            parameter for parameter in parameters if parameter not in self._row_by_row and (check or parameter not in terms)
-        ]
-        if doubtful:
-            self._check(Jacobian(terms), output, direction, doubtful)
-        if slow := [parameter for parameter in parameters if parameter in self._row_by_row]:
-            units = th.eye(len(output), dtype=output.dtype, device=output.device)
-            rows = [pull_back(output, scale_rows(direction, unit), slow) for unit in units]
-            terms |= {parameter: [Term(th.stack([row[parameter] for row in rows]))] for parameter in rows[0]}
-        return Jacobian({parameter: terms[parameter] for parameter in parameters if parameter in terms})
-
-    @staticmethod
-    def _layer_terms(output: Tensor, direction: Tensor, uses: list[Use], wanted: set[Tensor]) -> dict[Tensor, list[Term]]:
-        uses = [use for use in uses if use.input.dim() > 0 and len(use.input) == len(output)]
-        if not uses:
-            return {}
-        gradients = th.autograd.grad(output, [use.output for use in uses], direction, retain_graph=True, allow_unused=True)
-        terms = defaultdict(list)
-        for (layer, inputs, _), sensitivities in zip(uses, gradients, strict=True):
-            if sensitivities is None:
-                continue
-            if type(layer) is nn.Linear and inputs.dim() == 2:
-                found = {layer.weight: Term(sensitivities, inputs), layer.bias: Term(sensitivities)}
-            else:
-                found = _per_sample_terms(layer, inputs, sensitivities, wanted)
-            for parameter in found.keys() & wanted:
-                terms[parameter].append(found[parameter])
-        return dict(terms)
-
-    def _check(self, jacobian: Jacobian, output: Tensor, direction: Tensor, parameters: list[Tensor]) -> None:
-        weights = th.cos(2.4 * th.arange(len(output))).to(output)  # irregular, and drawn from no random stream
-        exact = pull_back(output, scale_rows(direction, weights), parameters)
-        ours = jacobian.transposed_times(weights) if exact else {}
-        # The weighted rows can cancel, so the scale of a rounding error is that of the unsigned sum.
-        unsigned = Jacobian(
-            {p: [Term(left.abs(), r if r is None else r.abs()) for left, r in ts] for p, ts in jacobian.terms.items()}
+        return _OnGraph(
+            functools.partial(self._terms, output, uses, parameters, check, directions),
+            lambda factors: pull_back(output, scale_rows(directions, factors), parameters),
         )
-        scales = unsigned.transposed_times(weights.abs()) if exact else {}
-        wrong = [
-            parameter
-            for parameter, gradient in exact.items()
-            if parameter not in ours
-            or norm([ours[parameter] - gradient]) > TOLERANCE * (norm([gradient]) + 1e-3 * norm([scales[parameter]]))
-        ]
-        if wrong:
-            self._row_by_row.update(wrong)
+
+    def _terms(
+        self, output: Tensor, uses: list[Use], parameters: list[Tensor], check: bool, directions: Tensor
+    ) -> dict[Tensor, list[Term]]:
+        uses = [use for use in uses if use.input.shape[:1] == output.shape[:1]]
+        edges = [use.output for use in uses]
+        sensitivities = th.autograd.grad(output, edges, directions, retain_graph=True, allow_unused=True) if uses else ()
+        terms = layer_terms(uses, sensitivities, {*parameters} - self.row_by_row, output.new_ones(len(output)))
+        doubtful = [key for key in parameters if key not in self.row_by_row and (check or key not in terms)]
+        if doubtful and (wrong := mistaken(Jacobian(terms), output, directions, doubtful)):
+            self.row_by_row.update(wrong)
             warnings.warn(
                 f"LKTD needs one backward pass for each row of the batch to follow the parameters of shapes "
                 f"{[tuple(parameter.shape) for parameter in wrong]}. That is exact but slow. The usual cause is batch "
                 "normalization, and LayerNorm or GroupNorm in its place is fast.",
                 stacklevel=2,
             )
+        if slow := [parameter for parameter in parameters if parameter in self.row_by_row]:
+            units = th.eye(len(output), dtype=output.dtype, device=output.device)
+            rows = [pull_back(output, scale_rows(directions, unit), slow) for unit in units]
+            terms |= {parameter: [Term(th.stack([row[parameter].flatten() for row in rows]))] for parameter in rows[0]}
+        return terms
 
 
-def _per_sample_terms(layer: nn.Module, inputs: Tensor, sensitivities: Tensor, wanted: set[Tensor]) -> dict[Tensor, Term]:
-    """Differentiate any layer one sample at a time. One that cannot be is left to the row-by-row passes."""
-    parameters = {name: parameter for name, parameter in layer.named_parameters() if parameter in wanted}
+class _OnGraph(Jacobian):
+    """Algorithm 2 needs only products with Jᵀ, which autograd gives for any network in one pass. So the terms wait."""
 
-    def projection(values: dict[str, Tensor], sample: Tensor, sensitivity: Tensor) -> Tensor:
-        return (th.func.functional_call(layer, values, sample[None]) * sensitivity).sum()
+    def __init__(self, find_terms: Callable[[], dict[Tensor, list[Term]]], pull: Callable[[Tensor], ByWeight]) -> None:
+        self._find_terms, self._pull = find_terms, pull
 
-    if not parameters:
-        return {}
-    values = {name: parameter.detach() for name, parameter in parameters.items()}
-    try:
-        rows = th.func.vmap(th.func.grad(projection), in_dims=(None, 0, 0))(values, inputs, sensitivities)
-    except (RuntimeError, ValueError):
-        return {}
-    return {parameter: Term(rows[name]) for name, parameter in parameters.items()}
+    @functools.cached_property
+    def terms(self) -> dict[Tensor, list[Term]]:  # type: ignore[override]
+        return self._find_terms()
+
+    def transposed_times(self, factors: Tensor) -> ByWeight:
+        return self._pull(factors)
+
+
+class Linearizer:
+    """Gives any network the ``linearize`` protocol.
+
+    A network's own ``linearize`` is used while it agrees with autograd, which a user's hook or override may prevent.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        self.network = network
+        self.differentiator, self._trusted = Differentiator(), False
+
+    def follow(self, network: nn.Module) -> None:
+        """Go on with a network that may have changed."""
+        self.network, self.differentiator.next_check = network, 0
+
+    def linearize(self, inputs: Any) -> Linearized:
+        network: Any = self.network
+        if check := self.differentiator.check_is_due([network]):
+            self._layers = layers_of(network)
+            self._trusted = isinstance(network, Linearizable) and self._agrees(network.linearize(inputs), inputs)
+        self.differentiator.finish_step()
+        if self._trusted and (linearized := network.linearize(inputs)):
+            return linearized
+        with recording(self._layers) as uses:
+            output = own_call(network, inputs)
+        parameters = trained(network.parameters())
+        return output.detach(), functools.partial(self.differentiator.jacobian, output, uses, parameters, check)
+
+    def _agrees(self, linearized: Linearized | None, inputs: Any) -> bool:
+        if linearized is None:
+            return False
+        output = own_call(self.network, inputs)
+        directions = th.cos(1.3 * th.arange(output.numel())).view(output.shape).to(output)
+        return not mistaken(linearized[1](directions), output, directions, trained(self.network.parameters()))

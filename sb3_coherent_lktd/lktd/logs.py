@@ -29,6 +29,21 @@ class RunningMeans:
         return squared_error
 
 
+class StepMeans(RunningMeans):
+    """The errors, and the squared changes that a step's drift and its noise make in the outputs."""
+
+    def add_step(self, errors: Tensor, moved: Tensor, drifted: Tensor) -> None:
+        squares = {"squared_drift": drifted.square().mean().item(), "squared_noise": (moved - drifted).square().mean().item()}
+        if math.isfinite(sum(squares.values())):
+            self.add_errors(errors, 1, **squares)
+
+    def misfit(self, td_error_std: float) -> float:
+        """Return how many times σ the errors are, or 0 if the noise still has a tenth of the drift's effect."""
+        if not self.count or self.means["squared_drift"] <= 100 * self.means["squared_noise"]:
+            return 0.0
+        return math.sqrt(self.means["squared_error"]) / td_error_std
+
+
 def record_errors(logger: Logger, errors: RunningMeans) -> None:
     """Record the mean absolute TD error, and the estimate of σ in section B.3."""
     if errors.count:
@@ -36,7 +51,7 @@ def record_errors(logger: Logger, errors: RunningMeans) -> None:
         logger.record("train/td_error_std", math.sqrt(errors.means["squared_error"]))
 
 
-def record_steps(logger: Logger, steps: RunningMeans) -> None:
+def record_steps(logger: Logger, steps: StepMeans) -> None:
     """Record how far one step's drift and its noise move the batch's Q-values."""
     if steps.count:
         drift, noise = math.sqrt(steps.means["squared_drift"]), math.sqrt(steps.means["squared_noise"])

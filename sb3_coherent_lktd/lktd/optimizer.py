@@ -1,53 +1,27 @@
 """Langevinized Kalman temporal difference learning, as a torch optimizer."""
 
-import contextlib
+import inspect
 import math
-import operator
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BaseModel
 from torch import Tensor, nn
-from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT
 
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.core import langevin
-from sb3_coherent_lktd.core.jacobian import Jacobian
-from sb3_coherent_lktd.core.noise import NoisePool
-from sb3_coherent_lktd.lktd.flat import Change, apply, by_parameter, flat_groups
-from sb3_coherent_lktd.lktd.follower import Follower
-from sb3_coherent_lktd.lktd.linearization import pull_back
-from sb3_coherent_lktd.lktd.logs import RunningMeans
-
-Group = dict[str, Any]
-
-#: The settings of a parameter group, and how each is read.
-SETTINGS: dict[str, checks.Reader[Any]] = {
-    "lr": checks.non_negative,
-    "temperature": checks.non_negative,
-    "prior_std": checks.positive,
-    "td_error_std": checks.positive,
-    "method": checks.choice("kalman", "augmented"),
-    "alpha": checks.between(0, 1),
-    "inner_steps": checks.count,
-    "inner_decay": checks.non_negative,
-    "population": checks.optional(checks.count),
-    "loss_scale": checks.positive,
-}
-#: The others describe the observations, which all groups share.
-PER_GROUP = ("lr", "temperature", "prior_std")
-AUGMENTED_ONLY = {"alpha": 0.9, "inner_steps": 1, "inner_decay": 0.0}
+from sb3_coherent_lktd.core.jacobian import ByWeight, Linearization, norm
+from sb3_coherent_lktd.lktd.follower import WHAT_WORKS, Follower
+from sb3_coherent_lktd.lktd.logs import StepMeans
+from sb3_coherent_lktd.lktd.settings import ARGUMENTS, PER_GROUP, SAMPLER, Group, SamplerSettings
 
 MEASURE_INTERVAL = 50
-
-
-class Observations(NamedTuple):
-    """A batch at the present weights. Algorithm 2 needs only products with Jᵀ, which the errors' graph gives too."""
-
-    errors: Tensor
-    jacobian: Jacobian | None
-    graph: Tensor | None = None
+#: With these in a saved group, a stock model's Adam can take our state in ``set_parameters`` and go on.
+_ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0}
 
 
 class LKTD(th.optim.Optimizer):
@@ -86,47 +60,69 @@ class LKTD(th.optim.Optimizer):
         loss_scale: float = 1.0,
     ) -> None:
         given = locals()
-        super().__init__(params, {name: read(name, given[name]) for name, read in SETTINGS.items()})
-        settings = self._read_groups()
-        unused = [name for name, default in AUGMENTED_ONLY.items() if settings[name] != default]
-        if settings["method"] == "kalman" and unused:
+        defaults = checks.read_all(ARGUMENTS, {name: given[name] for name in ARGUMENTS})
+        self.settings: Any = SamplerSettings(**{name: defaults[name] for name in SAMPLER})
+        self._start(_owner_of(params))
+        super().__init__(params, defaults)
+        unused = [name for name in ("alpha", "inner_steps", "inner_decay") if defaults[name] != getattr(SamplerSettings, name)]
+        if defaults["method"] == "kalman" and unused:
             warnings.warn(f"{checks.listed(unused)}: no effect unless `method` is 'augmented'.", stacklevel=2)
-        self._start()
 
-    def _start(self) -> None:
-        self._follower = Follower(self.param_groups)
-        self._steps = 0
-        self._noise = NoisePool()
-        self._clean: list[Any] = []
+    def _start(self, owner: nn.Module | None) -> None:
+        self._follower, self._steps = Follower(owner), 0
+        #: What ``population="replay"`` stands for, which only a model can say
+        self.replay_size: Callable[[], int | None] = lambda: None
         #: The errors, and the squared changes that drift and noise make in the outputs, at every 50th step.
-        self.measurements = RunningMeans(memory=10)
+        self.measurements = StepMeans(memory=10)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Serve ``load_state_dict``, which may bring another optimizer's groups, and copies, which need their own hooks."""
-        super().__setstate__(state)
-        self.state.clear()
-        for group in self.param_groups:
-            if "prior_std" not in group:
-                group.update(self.defaults, lr=group["lr"])
-        self._read_groups()
-        if hasattr(self, "_follower"):
-            self._follower.groups = self.param_groups
-        else:
-            self._start()
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group. The first decides the settings that all share."""
+        given = checks.read_all(ARGUMENTS, {name: param_group[name] for name in ARGUMENTS if name in param_group})
+        for first in self.param_groups[:1]:
+            for name in given.keys() - PER_GROUP:
+                if given[name] != first[name]:
+                    checks.refuse(name, given[name], f"the same in all parameter groups ({first[name]!r} in the first)")
+        super().add_param_group(param_group)
+        shared = SAMPLER.keys() - (given.keys() & PER_GROUP)
+        self.settings.update({name: given[name] for name in shared & given.keys()})
+        self.param_groups[-1] = Group(self, param_group, leave_out=shared)  # type: ignore[call-overload]
+        self._follower.add(param_group["params"])
 
     def state_dict(self) -> dict[str, Any]:
-        self._read_changed_groups()  # A schedule may have left NumPy scalars, which `weights_only` refuses.
-        return super().state_dict()
+        state = super().state_dict()
+        state["param_groups"] = [_ADAM_DEFAULTS | group for group in state["param_groups"]]
+        if isinstance(self.settings, SamplerSettings):  # A model that shares its own settings saves them itself.
+            state["arguments"] = {name: self.defaults[name] for name in SAMPLER}
+        return state
 
-    def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
-        try:
-            self._read_groups()
-        except ValueError:
-            self.param_groups.pop()
-            raise
-        if hasattr(self, "_follower"):
-            self._follower.search()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load as in torch. Of another kind of optimizer, only the learning rate is taken.
+
+        SB3 loads the state after it has built the policy, so there the arguments win that the saved one was built without.
+        """
+        if "prior_std" not in (first := state_dict["param_groups"][0]):
+            self.param_groups[0]["lr"] = first["lr"]
+            return
+        super().load_state_dict(state_dict)
+        if isinstance(self._follower.owner, BaseModel):
+            for name, value in state_dict.get("arguments", {}).items():
+                if value != self.defaults[name]:
+                    setattr(self.settings, name, self.defaults[name])
+
+    def __getstate__(self) -> dict[str, Any]:
+        groups: list[Any] = self.param_groups
+        return super().__getstate__() | {"param_groups": [group.own for group in groups], "settings": self.settings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Serve ``load_state_dict``, and copies, which need their own hooks. Both bring the groups as plain dicts."""
+        super().__setstate__({"settings": getattr(self, "settings", SamplerSettings())} | state)
+        saved, first = self.param_groups, self.param_groups[0]
+        shared = {name for name in first.keys() & SAMPLER if all(group.get(name) == first[name] for group in saved)}
+        self.settings.update({name: first[name] for name in shared})
+        self.param_groups = [Group(self, group, leave_out=shared | {*_ADAM_DEFAULTS}) for group in saved]  # type: ignore[misc]
+        if not hasattr(self, "_follower"):
+            self._start(None)
+            self._follower.add([parameter for group in saved for parameter in group["params"]])
 
     def follow(self, network: nn.Module) -> None:
         """Name the module whose outputs the loss is made of. Otherwise it is found when it is first called."""
@@ -143,197 +139,100 @@ class LKTD(th.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         if any(parameter.grad is not None for group in self.param_groups for parameter in group["params"]):
             super().zero_grad(set_to_none)
-        self._follower.start_step()
+        self._follower.forget()
 
     @th.no_grad()
-    def step(
-        self,
-        closure: Callable[[], Any] | None = None,
-        *,
-        residuals: Callable[[], Tensor] | None = None,
-        _linearized: Callable[[], tuple[Tensor, Jacobian]] | None = None,
-    ) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *, residuals: Callable[[], Tensor] | None = None) -> Any:
         """Take one stage of the algorithm. If that fails, the weights are as they were.
 
-        :param closure: Computes the loss, calls ``backward`` and returns the loss.
+        :param closure: Computes the loss, calls ``backward`` and returns the loss. Or it returns a ``Linearization``.
         :param residuals: In place of a loss and its ``backward``: returns the n errors, target minus prediction,
             with their graph. This is faster, and they may be any function of the parameters.
-        :param _linearized: In place of either: returns the errors and their Jacobian.
         :return: What ``closure`` returns, or the errors, before the step.
         """
-        return self._step(closure, residuals, _linearized)
-
-    def step_linearized(self, linearized: Callable[[], tuple[Tensor, Jacobian]]) -> None:
-        """Step on a function that returns the errors and their Jacobian. It skips torch's wrapper if that is idle."""
-        hooks = (
-            self._optimizer_step_pre_hooks,
-            self._optimizer_step_post_hooks,
-            _global_optimizer_pre_hooks,
-            _global_optimizer_post_hooks,
-        )
-        with th.inference_mode():
-            if any(hooks) or type(self) is not LKTD or "step" in vars(self):
-                self.step(_linearized=linearized)
-            else:
-                self._step(None, None, linearized)
-
-    def _step(
-        self,
-        closure: Callable[[], Any] | None,
-        residuals: Callable[[], Tensor] | None,
-        _linearized: Callable[[], tuple[Tensor, Jacobian]] | None,
-    ) -> Any:
-        settings = self._read_changed_groups()
+        inner_steps = self.settings.inner_steps if self.settings.method == "augmented" else 1
         if closure and residuals:
             raise ValueError("Give `closure` or `residuals`, not both.")
-        if settings["method"] == "augmented" and settings["inner_steps"] > 1 and not (closure or residuals or _linearized):
+        if inner_steps > 1 and not (closure or residuals):
             raise ValueError(
-                f"`inner_steps`={settings['inner_steps']} evaluates the network several times, so it needs `step(closure)`, "
+                f"`inner_steps`={inner_steps} evaluates the network several times, so it needs `step(closure)`, "
                 "and stock DQN passes none. Use `inner_steps`=1, `method`='kalman' or the class LKTDDQN."
             )
-        results: list[Any] = []
-
-        def observe(with_jacobian: bool) -> Observations:
-            if _linearized:
-                observations = Observations(*_linearized())
-                results.append(observations.errors)
-            elif residuals:
-                observations = self._observe_residuals(residuals, with_jacobian)
-                results.append(observations.errors)
-            else:
-                results.append(self._run(closure) if closure else None)
-                observations = self._observe_backward(settings["loss_scale"])
-            checks.check_finite("loss", observations.errors.dot(observations.errors).item())
-            return observations
-
-        stage = self._kalman_stage if settings["method"] == "kalman" else self._augmented_stage
-        stage(observe, settings, measure=self._steps % MEASURE_INTERVAL == 0)
+        start = {parameter: parameter.clone() for parameter in self._follower.parameters} if inner_steps > 1 else {}
+        try:
+            result, linearization = self._linearize(closure, residuals)
+            offsets = self._move(linearization, None, 1.0)
+            for k in range(2, inner_steps + 1):
+                offsets = self._move(self._linearize(closure, residuals)[1], offsets, k**-self.settings.inner_decay)
+        except BaseException:
+            for parameter, value in start.items():
+                parameter.copy_(value)
+            raise
         self._follower.finish_step()
         self._steps += 1
-        return results[0]
+        return result
 
-    def _kalman_stage(self, observe: Callable[[bool], Observations], settings: Group, measure: bool) -> None:
-        """Algorithm 1."""
-        errors, jacobian, _ = observe(True)
-        assert jacobian is not None
-        with contextlib.nullcontext() if th.is_inference_mode_enabled() else th.inference_mode():
-            self._forecast_and_analyse(errors, jacobian, settings, measure)
+    def _linearize(
+        self, closure: Callable[[], Any] | None, residuals: Callable[[], Tensor] | None
+    ) -> tuple[Any, Linearization]:
+        if residuals:
+            linearization = self._follower.from_function(residuals)
+            return linearization.errors, linearization
+        result = None
+        if closure:
+            self.zero_grad()
+            with th.enable_grad():
+                result = closure()
+        if isinstance(result, Linearization):
+            return result, result
+        return result, self._follower.from_backward(self.param_groups[0]["loss_scale"])
 
-    def _forecast_and_analyse(self, errors: Tensor, jacobian: Jacobian, settings: Group, measure: bool) -> None:
-        groups = flat_groups(self.param_groups, jacobian.terms)
-        step_sizes = {parameter: group.lr for group in groups for parameter in group.parameters}
-        variance = _variance(settings, len(errors))
-        weight_noise = [group.noise(self._noise) for group in groups]
-        observation_noise = th.randn_like(errors)
-        temperatures = {group.temperature for group in groups}
-
-        def changes_at(temperature: float) -> list[Change]:
-            noises = [noise.clone() for noise in weight_noise] if measure or len(temperatures) > 1 else weight_noise
-            changes = [group.forecast(group.lr, temperature, noise) for group, noise in zip(groups, noises, strict=True)]
-            langevin.analysis(by_parameter(changes), jacobian, errors, step_sizes, variance, temperature, observation_noise)
-            return changes
-
-        # Each group moves as it would if all had its temperature.
-        options = {temperature: changes_at(temperature) for temperature in temperatures}
-        changes = [options[group.temperature][index] for index, group in enumerate(groups)]
-        if measure:
-            self._measure(errors, jacobian, changes, drift=changes_at(0))
-        apply(changes)
-
-    def _augmented_stage(self, observe: Callable[[bool], Observations], settings: Group, measure: bool) -> None:
-        """Algorithm 2. The auxiliary state ξ is held as its offsets from the targets."""
-        alpha = settings["alpha"]
-        largest_lr, temperature = (max(group[name] for group in self.param_groups) for name in ("lr", "temperature"))
-        with _restored_on_failure(self._follower.parameters if settings["inner_steps"] > 1 else []):
-            for k in range(1, settings["inner_steps"] + 1):
-                observations = observe(measure and k == 1)
-                errors, jacobian, _ = observations
-                if k == 1:
-                    offsets, variance = th.zeros_like(errors), _variance(settings, len(errors))
-                decay = k ** -settings["inner_decay"]
-
-                # Forecast
-                pull = langevin.auxiliary_pull(offsets, errors, alpha, variance)
-                changes = self._forecast_weights(observations, pull, decay, noisy=True)
-                offsets = langevin.auxiliary_forecast(offsets, pull, decay * largest_lr, temperature, th.randn_like(errors))
-
-                # Analysis
-                offsets = langevin.auxiliary_analysis(
-                    offsets, decay * largest_lr, alpha, variance, temperature, th.randn_like(errors)
-                )
-
-                if measure and k == 1 and jacobian is not None:
-                    self._measure(errors, jacobian, changes, self._forecast_weights(observations, pull, decay, noisy=False))
-                apply(changes)
-
-    def _forecast_weights(self, observations: Observations, pull: Tensor, decay: float, noisy: bool) -> list[Change]:
-        """Return θ's part of eq. 19: the forecast under the prior, and εJᵀ times the pull towards the auxiliary state."""
-        _, jacobian, graph = observations
-        gradients = {} if graph is None else pull_back(graph, -pull, self._follower.parameters)
-        groups = flat_groups(self.param_groups, jacobian.terms if jacobian else gradients)
-        step_sizes = {parameter: decay * group.lr for group in groups for parameter in group.parameters}
-        changes = [
-            group.forecast(decay * group.lr, group.temperature, group.noise(self._noise) if noisy else group.zeros())
-            for group in groups
-        ]
-        parts = by_parameter(changes)
-        if jacobian:
-            jacobian.add_transposed_times(parts, pull, step_sizes)
-        for parameter, gradient in gradients.items():
-            parts[parameter].add_(gradient, alpha=step_sizes[parameter])
-        return changes
-
-    def _observe_residuals(self, residuals: Callable[[], Tensor], with_jacobian: bool) -> Observations:
-        if with_jacobian:
-            return Observations(*self._follower.from_function(residuals))
-        errors = self._follower.call(residuals)
-        return Observations(errors.detach(), None, graph=errors)
-
-    def _observe_backward(self, loss_scale: float) -> Observations:
-        gradients, jacobian = self._follower.from_backward()
-        return Observations(gradients * (-len(gradients) / loss_scale), jacobian)
-
-    def _run(self, closure: Callable[[], Any]) -> Any:
-        self.zero_grad()
-        with th.enable_grad():
-            return closure()
-
-    def _measure(self, errors: Tensor, jacobian: Jacobian, changes: list[Change], drift: list[Change]) -> None:
-        moved, drifted = jacobian.times(by_parameter(changes)), jacobian.times(by_parameter(drift))
-        squares = {"squared_drift": drifted.square().mean().item(), "squared_noise": (moved - drifted).square().mean().item()}
-        if math.isfinite(sum(squares.values())):
-            self.measurements.add_errors(errors, 1, **squares)
-
-    def _read_changed_groups(self) -> Group:
-        values = [group[name] for group in self.param_groups for name in SETTINGS]
-        if len(values) != len(self._clean) or not all(map(operator.is_, values, self._clean)):
-            for group in self.param_groups:  # SB3's last rollout can overshoot, and take a linear schedule below 0.
-                group["lr"] = max(checks.finite("lr", group["lr"]), 0.0)
-            self._read_groups()
-            self._clean = [group[name] for group in self.param_groups for name in SETTINGS]
-        return self.param_groups[0]
-
-    def _read_groups(self) -> Group:
-        """Clean the groups, which anyone may have written to, and return the first."""
-        first = self.param_groups[0]
+    def _move(self, linearization: Linearization, offsets: Tensor | None, decay: float) -> Tensor | None:
+        """Take Algorithm 1's step, or an inner one of Algorithm 2, whose offsets come in and go out."""
+        (errors, jacobian), is_kalman = linearization, self.settings.method == "kalman"
+        rows = []
         for group in self.param_groups:
-            for name, read in SETTINGS.items():
-                group[name] = read(name, group[name])
-                if name not in PER_GROUP and group[name] != first[name]:
-                    checks.refuse(name, group[name], f"the same in all parameter groups ({first[name]!r} in the first)")
-        return first
+            values = decay * group["lr"], group["prior_std"], group["temperature"]
+            rows += [(weight, *values) for weight in group["params"] if weight.requires_grad]
+        if not rows:
+            return offsets
+        weights, step_sizes, prior_stds, temperatures = zip(*rows, strict=True)
+        variance = self.settings.td_error_std**2 * len(errors) / (self.param_groups[0]["population"] or len(errors))
+        noise = langevin.draw_noise(weights, errors, auxiliary=not is_kalman)
+
+        def step_at(temperature: float) -> tuple[ByWeight, Tensor | None]:
+            arguments = weights, linearization, langevin.StepSettings(step_sizes, prior_stds, temperature, variance), noise
+            if is_kalman:
+                return langevin.kalman_step(*arguments), None
+            return langevin.augmented_step(
+                *arguments, th.zeros_like(errors) if offsets is None else offsets, self.settings.alpha
+            )
+
+        increments, next_offsets = step_at(max(temperatures))
+        for temperature in {*temperatures} - {max(temperatures)}:  # Each group moves as if all had its temperature.
+            own = {weight for weight, *_, its in rows if its == temperature}
+            increments |= {weight: step for weight, step in step_at(temperature)[0].items() if weight in own}
+        if not math.isfinite(length := norm([errors, *increments.values()])):  # One check, as a GPU has to wait for each.
+            checks.check_finite("loss", errors.dot(errors).item())
+            checks.check_finite("weights after an LKTD step (lower the learning rate, or raise `td_error_std`)", length)
+        if increments and offsets is None and self._steps % MEASURE_INTERVAL == 0:
+            self.measurements.add_step(errors, jacobian.times(increments), jacobian.times(step_at(0)[0]))
+        if increments:
+            th._foreach_add_([*increments], [*increments.values()])
+        return next_offsets
 
 
-def _variance(settings: Group, batch_size: int) -> float:
-    return settings["td_error_std"] ** 2 * batch_size / (settings["population"] or batch_size)
+def _owner_of(params: ParamsT) -> nn.Module | None:
+    """Return the module whose ``parameters()`` these are, if they come straight from that call.
+
+    A part of an SB3 policy that has no optimizer yet is being built with this one, which only a Q-network can be.
+    """
+    owner = inspect.getgeneratorlocals(params).get("self") if inspect.isgenerator(params) else None
+    if isinstance(owner, BaseModel) and not hasattr(owner, "optimizer"):
+        refuse_actor(type(owner).__name__, hasattr(owner, "action_dist"), owner.action_space)
+    return owner if isinstance(owner, nn.Module) else None
 
 
-@contextlib.contextmanager
-def _restored_on_failure(parameters: list[Tensor]) -> Iterator[None]:
-    start = [(parameter, parameter.clone()) for parameter in parameters]
-    try:
-        yield
-    except BaseException:
-        for parameter, value in start:
-            parameter.copy_(value)
-        raise
+def refuse_actor(name: str, is_stochastic: bool, action_space: spaces.Space) -> None:
+    if is_stochastic or not isinstance(action_space, spaces.Discrete):
+        raise ValueError(f"LKTD cannot train {name}: a policy gradient has no errors to observe. {WHAT_WORKS}")

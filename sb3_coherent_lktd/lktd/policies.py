@@ -1,20 +1,44 @@
 """SB3's DQN policies with LKTD as their optimizer. Saved models refer to these classes by module path."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch as th
-from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
+from torch import Tensor, nn
 
-from sb3_coherent_lktd.common.plain_mlp import PlainMLP, set_mode
-from sb3_coherent_lktd.lktd.optimizer import LKTD
+from sb3_coherent_lktd.common.calls import hooked
+from sb3_coherent_lktd.core.jacobian import Linearized, perceptron_jacobian
+from sb3_coherent_lktd.lktd.optimizer import LKTD, refuse_actor
+
+#: An activation's derivative, from its output
+_SLOPES: dict[type, Callable[[Tensor], Tensor]] = {nn.ReLU: th.sign, nn.Tanh: lambda output: 1 - output.square()}
+
+
+class LKTDQNetwork(QNetwork):
+    """DQN's Q-network, which knows its Jacobian in closed form while it is an MLP with ReLU or tanh on fixed features."""
+
+    def linearize(self, observations: PyTorchObs) -> Linearized | None:
+        modules: list[Any] = [*self.q_net.children()]
+        layers, activations, inputs = modules[::2], modules[1::2], []
+        is_perceptron = {*map(type, layers)} == {nn.Linear} and {*map(type, activations)} <= {*_SLOPES}
+        if not is_perceptron or [*self.features_extractor.parameters()]:
+            return None
+        with th.no_grad(), hooked(layers, lambda layer, args, output: inputs.append(args[0])):
+            values = self(observations)
+        if not (len(inputs) == len(layers) > len(activations) and all(item.shape[:-1] == values.shape[:1] for item in inputs)):
+            return None
+        slopes = [_SLOPES[type(activation)](output) for activation, output in zip(activations, inputs[1:], strict=True)]
+        return values, functools.partial(perceptron_jacobian, [(layer.weight, layer.bias) for layer in layers], inputs, slopes)
 
 
 class LKTDPolicy(DQNPolicy):
     """DQN's ``MlpPolicy`` with :class:`LKTD` in place of Adam. ``optimizer_kwargs`` holds LKTD's arguments."""
 
     def __init__(self, *args: Any, optimizer_class: type[th.optim.Optimizer] = LKTD, **kwargs: Any) -> None:
+        refuse_actor("an actor", "use_sde" in kwargs, args[1] if len(args) > 1 else kwargs["action_space"])
         super().__init__(*args, optimizer_class=optimizer_class, **kwargs)  # type: ignore[misc]
 
     def _build(self, lr_schedule: Schedule) -> None:
@@ -22,31 +46,10 @@ class LKTDPolicy(DQNPolicy):
         if isinstance(self.optimizer, LKTD):
             self.optimizer.follow(self.q_net)
 
-    def set_training_mode(self, mode: bool) -> None:
-        if type(self.q_net) is not QNetwork:
-            return super().set_training_mode(mode)
-        set_mode(self.q_net, mode)
-        vars(self)["training"] = mode
-
-    def predict(
-        self,
-        observation: np.ndarray | dict[str, np.ndarray],
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Return the greedy actions, as in SB3, and at less cost for a batch and a plain network."""
-        batched = (
-            isinstance(observation, np.ndarray)
-            and observation.ndim > 0
-            and observation.shape[1:] == self.observation_space.shape
-        )
-        if not (batched and type(self) is LKTDPolicy and not self.training and (mlp := PlainMLP.of(self.q_net))):
-            return super().predict(observation, state, episode_start, deterministic)
-        with th.inference_mode():
-            return mlp.trace(th.as_tensor(np.array(observation), device=mlp.layers[0][0].device))[-1].cpu().numpy().argmax(
-                1
-            ), state
+    def make_q_net(self) -> QNetwork:
+        if super().make_q_net != DQNPolicy.make_q_net.__get__(self):  # Another base of the user's class has its own.
+            return super().make_q_net()
+        return LKTDQNetwork(**self._update_features_extractor(self.net_args)).to(self.device)
 
 
 class LKTDCnnPolicy(LKTDPolicy, CnnPolicy):

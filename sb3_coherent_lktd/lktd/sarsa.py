@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 
 from sb3_coherent_lktd.common import checks
-from sb3_coherent_lktd.lktd import next_actions
+from sb3_coherent_lktd.lktd.buffers import SarsaBuffer
 from sb3_coherent_lktd.lktd.dqn import LKTDDQN
 
 
@@ -24,18 +24,17 @@ class LKTDSARSA(LKTDDQN):
     #: The observations that the next actions were chosen for, and those actions.
     _planned: tuple[Any, np.ndarray] | None = None
 
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
+    def _read_settings(self) -> None:
+        super()._read_settings()
         if self.replay_buffer_class and issubclass(self.replay_buffer_class, HerReplayBuffer):
             allowed = "a buffer without HER, because SARSA's next action was taken for the old goal (LKTDDQN takes HER)"
             checks.refuse("replay_buffer_class", self.replay_buffer_class, allowed)
 
     def _check_replay_buffer(self, buffer: ReplayBuffer) -> None:
-        next_actions.check(buffer)
+        SarsaBuffer.of(buffer).check()
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        assert self.replay_buffer is not None
-        self._check_replay_buffer(self.replay_buffer)
+        SarsaBuffer.of(self.replay_buffer).check()
         return super()._setup_learn(*args, **kwargs)
 
     def _sample_action(
@@ -55,7 +54,8 @@ class LKTDSARSA(LKTDDQN):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        buffer = SarsaBuffer.of(replay_buffer)
+        super()._store_transition(buffer, buffer_action, new_obs, reward, dones, infos)
         actions, _ = self._sample_action(self.learning_starts, n_envs=self.n_envs)
         self._planned = self._last_obs, actions
         following = actions.copy()
@@ -63,11 +63,10 @@ class LKTDSARSA(LKTDDQN):
             # During the warm-up every action is uniform, whatever the observation.
             if dones[index] and info.get("TimeLimit.truncated") and self.num_timesteps >= self.learning_starts:
                 following[index] = self.predict(info["terminal_observation"])[0]
-        next_actions.store(replay_buffer, following)
+        buffer.next_actions[buffer.pos - 1] = following
 
     def _sample_batch(self, batch_size: int) -> tuple[Any, th.Tensor | None]:
-        assert self.replay_buffer is not None
-        return next_actions.sample(self.replay_buffer, batch_size, self._vec_normalize_env)
+        return SarsaBuffer.of(self.replay_buffer).sample_with_next_actions(batch_size, self._vec_normalize_env)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_planned"]

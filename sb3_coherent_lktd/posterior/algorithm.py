@@ -5,30 +5,34 @@ import zipfile
 from typing import Any, TypeVar
 
 import torch as th
-from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_coherent_lktd.common import saving
-from sb3_coherent_lktd.posterior.ensemble import ARGUMENTS, Ensemble
+from sb3_coherent_lktd.common.algorithm import CheckedAlgorithm
+from sb3_coherent_lktd.common.settings import View
+from sb3_coherent_lktd.posterior.ensemble import Ensemble, EnsembleSettings, read_state
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
 
 SelfEnsemble = TypeVar("SelfEnsemble", bound="EnsembleAlgorithm")
 
 #: Not ``.pth``, which SB3's loader would take for the state of one of its own objects.
 MEMBER_NAME = "ensemble.pt"
+_REMEDY = "Pass `ensemble_size=0` to `load` to go without it."
 
 
-class EnsembleAlgorithm(EnsemblePredictor, BaseAlgorithm):
-    """Gives a DQN an ensemble. Its ``train`` has to call ``ensemble.record_update`` after each update."""
+class EnsembleAlgorithm(EnsemblePredictor, CheckedAlgorithm):
+    """Saves and loads a DQN's ensemble with the model."""
 
-    ensemble_size: int | None = None
-    ensemble_interval: int | None = None
-    max_storage_mb: float = 4096
+    settings: EnsembleSettings
+    ensemble_size, ensemble_interval, max_storage_mb = View(), View(), View()
 
-    def _setup_ensemble(self, network: th.nn.Module) -> None:
+    def _setup_ensemble(self, network: th.nn.Module, optimizer: th.optim.Optimizer) -> None:
         """Follow the model's settings as they are now. The members are kept unless the network has changed its shape."""
-        ensemble = Ensemble(network, *(read(name, getattr(self, name)) for name, read in ARGUMENTS.items()))
-        if hasattr(self, "ensemble") and self.ensemble.shapes == ensemble.shapes:
-            ensemble.load_state_dict(self.ensemble.state_dict())
+        ensemble = Ensemble(network, self.settings)
+        if hasattr(self, "ensemble"):
+            self.ensemble.listen_to(None)
+            if self.ensemble.shapes == ensemble.shapes:
+                ensemble.load_state_dict(self.ensemble.state_dict())
+        ensemble.listen_to(optimizer)
         # The size is saved, so that no later default can cut the ensemble short.
         self.ensemble, self.ensemble_size = ensemble, ensemble.size
 
@@ -54,6 +58,6 @@ class EnsembleAlgorithm(EnsemblePredictor, BaseAlgorithm):
     def load(cls: type[SelfEnsemble], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfEnsemble:
         """Load a model and its ensemble, with the arguments of SB3's ``load``."""
         model = super().load(path, *args, **kwargs)
-        if content := saving.read_member(path, MEMBER_NAME):
-            model.ensemble.load_state_dict(th.load(io.BytesIO(content), weights_only=True))
+        if model.ensemble.size and (content := saving.read_member(path, MEMBER_NAME, _REMEDY)) is not None:
+            model.ensemble.load_state_dict(read_state(io.BytesIO(content), f"The saved model's {MEMBER_NAME}", _REMEDY))
         return model

@@ -1,6 +1,7 @@
 """An ensemble for a stock DQN."""
 
 import os
+import time
 from typing import Any
 
 import torch as th
@@ -9,8 +10,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from torch.utils.hooks import RemovableHandle
 
 from sb3_coherent_lktd.common import saving
-from sb3_coherent_lktd.posterior.ensemble import ARGUMENTS, Ensemble
+from sb3_coherent_lktd.posterior.ensemble import Ensemble, EnsembleSettings, read_state
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
+
+#: The seconds between two saves during training
+SAVE_INTERVAL = 60
 
 
 class QEnsembleCallback(EnsemblePredictor, BaseCallback):
@@ -19,7 +23,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
     :param ensemble_size: How many samples are kept. By default as many as fit in 32 MB, and at most 1,000.
     :param ensemble_interval: The updates between two samples. By default a full ensemble spans 5,000.
     :param max_storage_mb: Most memory for the ensemble.
-    :param save_path: Where to :meth:`save` when training ends.
+    :param save_path: Where to :meth:`save`: when training ends, and before that once a minute and whenever the model is saved.
     """
 
     def __init__(
@@ -32,10 +36,9 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         verbose: int = 0,
     ) -> None:
         super().__init__(verbose)
-        given = locals()
-        self._arguments = [read(name, given[name]) for name, read in ARGUMENTS.items()]
+        self.settings = EnsembleSettings(ensemble_size, ensemble_interval, max_storage_mb)
         self.save_path = save_path and os.fspath(save_path)
-        self._hook: RemovableHandle | None = None
+        self._hooks: dict[str, RemovableHandle] = {}
 
     @property
     def _dqn(self) -> Any:
@@ -44,26 +47,45 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
     def _init_callback(self) -> None:
         if not isinstance(self.model, DQN):
             raise ValueError(f"QEnsembleCallback needs a DQN, but got {type(self.model).__name__}.")
-        ensemble = Ensemble(self.model.q_net, *self._arguments)
+        ensemble = Ensemble(self.model.q_net, self.settings)
         if hasattr(self, "ensemble") and self.model._n_updates:  # A model that is still untrained starts a new chain.
             ensemble.load_state_dict(self.ensemble.state_dict())
         self.ensemble = ensemble
 
     def _on_training_start(self) -> None:
-        self._unhook()  # A run that raised has not ended.
-        self._hook = self._dqn.policy.optimizer.register_step_post_hook(lambda *_: self.ensemble.record_update())
+        self._unhook("step", "save")  # No callback is told of Ctrl-C, so the last run may have left them.
+        self._run, self._next_save = self.model.start_time, 0.0
+        self._hooks["save"] = self._dqn.policy.optimizer.register_state_dict_pre_hook(lambda _: self._save_progress())
+
+    def _on_rollout_start(self) -> None:
+        self._unhook("step")
+        if time.monotonic() >= self._next_save:
+            self._save_progress()
 
     def _on_step(self) -> bool:
         return True
 
+    def _on_rollout_end(self) -> None:
+        self._unhook("step")
+        self._hooks["step"] = self._dqn.policy.optimizer.register_step_post_hook(self._record_update)
+
     def _on_training_end(self) -> None:
-        self._unhook()
+        self._unhook("step", "save")
         if self.save_path:
             self.save(self.save_path)
 
-    def _unhook(self) -> None:
-        if self._hook:
-            self._hook.remove()
+    def _record_update(self, optimizer: th.optim.Optimizer, *_: Any) -> None:
+        if self.model.start_time == self._run:
+            self.ensemble.record_update(optimizer)
+
+    def _save_progress(self) -> None:
+        if self.save_path and self.ensemble and self.model.start_time == self._run:
+            self.save(self.save_path)
+            self._next_save = time.monotonic() + SAVE_INTERVAL
+
+    def _unhook(self, *names: str) -> None:
+        for name in self._hooks.keys() & names:
+            self._hooks.pop(name).remove()
 
     def save(self, path: saving.ModelPath) -> None:
         """Write the ensemble to a file of its own, since a stock model's zip has no place for it. The suffix is ``.pt``."""
@@ -79,10 +101,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         :param kwargs: Constructor arguments to change.
         """
         with saving.opened(path, "r", "pt") as file:
-            state = th.load(file, weights_only=True)  # type: ignore[arg-type]
-        if not (isinstance(state, dict) and "format_version" in state):
-            raise ValueError(f"{path} is not a file that QEnsembleCallback has saved.")
-        saving.check_version(state["format_version"])
+            state = read_state(file, path, "A new QEnsembleCallback starts without it.")  # type: ignore[arg-type]
         callback = cls(**{"ensemble_size": state["size"], "ensemble_interval": state["interval"]} | kwargs)
         callback.init_callback(model)
         callback.ensemble.load_state_dict(state)

@@ -2,30 +2,42 @@
 
 import contextlib
 import math
+import threading
+import warnings
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import IO, Any
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from sb3_coherent_lktd.common import checks, saving
-
-#: How the arguments are read.
-ARGUMENTS: dict[str, checks.Reader[Any]] = {
-    "ensemble_size": checks.optional(checks.whole),
-    "ensemble_interval": checks.optional(checks.count),
-    "max_storage_mb": checks.positive,
-}
+from sb3_coherent_lktd.common.calls import Substituting
+from sb3_coherent_lktd.common.settings import Settings, setting
 
 DEFAULT_BYTES, DEFAULT_MAX_SIZE = 32 * 2**20, 1000
 #: The updates that a full ensemble spans by default.
 DEFAULT_SPAN = 5000
 
+#: The independent samples that a 95% interval needs
+ENOUGH_MEMBERS = 40
+
 # Most pairs of a member and an observation, and most numbers in those observations or members, in one evaluation
 _MAX_PAIRS, _MAX_NUMBERS = 2**14, 2**21
+_MODE_LOCK = threading.RLock()
+
+
+@dataclass
+class EnsembleSettings(Settings):
+    """See :class:`QEnsembleCallback`."""
+
+    ensemble_size: int | None = setting(None, checks.optional(checks.whole))
+    ensemble_interval: int | None = setting(None, checks.optional(checks.count))
+    max_storage_mb: float = setting(4096.0, checks.positive)
 
 
 class Ensemble:
@@ -34,16 +46,26 @@ class Ensemble:
     A member holds the parameters and the floating-point buffers, such as batch normalization's statistics.
     """
 
-    def __init__(self, network: nn.Module, size: int | None, interval: int | None, max_storage_mb: float) -> None:
+    def __init__(self, network: nn.Module, settings: EnsembleSettings) -> None:
         self.network = network
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors().items()}
-        member = self._member()
-        self.size = min(DEFAULT_BYTES // member.nbytes, DEFAULT_MAX_SIZE) if size is None else size
-        self.interval = interval or math.ceil(DEFAULT_SPAN / max(self.size, 1))
+        member_bytes, size = self._member().nbytes, settings.ensemble_size
+        self.size = min(DEFAULT_BYTES // member_bytes, DEFAULT_MAX_SIZE) if size is None else size
+        self.interval = settings.ensemble_interval or math.ceil(DEFAULT_SPAN / max(self.size, 1))
         what = f"The {self.size:,} members of the ensemble"
-        checks.check_storage(what, self.size * member.nbytes, max_storage_mb, "Lower `ensemble_size`")
+        checks.check_storage(what, self.size * member_bytes, settings.max_storage_mb, "Lower `ensemble_size`")
+        if size is None and self.size < ENOUGH_MEMBERS:
+            warnings.warn(
+                f"The default ensemble has room for {self.size} members of this network, and a 95% interval needs "
+                f"{ENOUGH_MEMBERS}. Pass `ensemble_size`, at {member_bytes / 2**20:.1f} MB a member, or 0 to keep none.",
+                stacklevel=2,
+            )
         self.members: deque[Tensor] = deque(maxlen=self.size)  # oldest first
         self.updates = 0
+        #: How many times ``td_error_std`` LKTD's errors were when the newest member was kept. 0 if that does not matter.
+        self.misfit = 0.0
+        self.optimizer: th.optim.Optimizer | None = None
+        self._hook: RemovableHandle | None = None
 
     def __len__(self) -> int:
         return len(self.members)
@@ -51,10 +73,18 @@ class Ensemble:
     def clear(self) -> None:
         self.members.clear()
 
-    def record_update(self) -> None:
+    def listen_to(self, optimizer: th.optim.Optimizer | None) -> None:
+        """Count the steps of this optimizer, and of no other."""
+        if self._hook:
+            self._hook.remove()
+        self.optimizer, self._hook = optimizer, optimizer.register_step_post_hook(self.record_update) if optimizer else None
+
+    def record_update(self, optimizer: Any = None, *_: Any) -> None:
         self.updates += 1
         if self.size and self.updates % self.interval == 0:
             self.members.append(self._member())
+            if hasattr(optimizer, "measurements"):
+                self.misfit = optimizer.measurements.misfit(optimizer.settings.td_error_std)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -62,23 +92,27 @@ class Ensemble:
             "size": self.size,
             "interval": self.interval,
             "updates": self.updates,
+            "misfit": self.misfit,
             "shapes": self.shapes,
             "members": list(self.members),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take a saved ensemble's members, or the latest of them if this one is smaller."""
-        saving.check_version(state["format_version"])
         if list(state["shapes"].items()) != list(self.shapes.items()):
             raise ValueError(f"This ensemble is of a network with the tensors {state['shapes']}, not {self.shapes}.")
         self.members, self.updates = deque(state["members"], maxlen=self.size), state["updates"]
+        self.misfit = state.get("misfit", 0.0)  # Format 1 has none.
 
     @th.no_grad()
-    def outputs(self, observations: PyTorchObs) -> np.ndarray:
-        """Return (members, batch, outputs). The memory that this takes beside its result is bounded."""
+    def outputs(self, observations: PyTorchObs, features: int) -> np.ndarray:
+        """Return (members, batch, outputs). The memory that this takes beside its result is bounded.
+
+        :param features: The numbers in one observation, with what is discrete as one-hot vectors.
+        """
         parts = list(observations.values()) if isinstance(observations, dict) else [observations]
         batch, members = len(parts[0]), list(self.members)
-        pairs = max(min(_MAX_PAIRS, _MAX_NUMBERS // sum(math.prod(part.shape[1:]) for part in parts)), 1)
+        pairs = max(min(_MAX_PAIRS, _MAX_NUMBERS // features), 1)
         rows = max(min(batch, pairs), 1)
         together = max(min(pairs // rows, _MAX_NUMBERS // len(members[0])), 1)
         with _evaluating(self.network):
@@ -91,13 +125,12 @@ class Ensemble:
         return result
 
     def _call(self, members: Tensor, observations: PyTorchObs) -> Tensor:
-        sizes = [math.prod(shape) for shape in self.shapes.values()]
+        tensors, sizes = self._tensors(), [math.prod(shape) for shape in self.shapes.values()]
 
         def call(member: Tensor) -> Tensor:
-            pairs = zip(self.shapes.items(), member.split(sizes), strict=True)
-            return th.func.functional_call(
-                self.network, {name: part.view(shape) for (name, shape), part in pairs}, observations
-            )
+            values = [part.view(shape) for shape, part in zip(self.shapes.values(), member.split(sizes), strict=True)]
+            with Substituting([tensors[name] for name in self.shapes], values):
+                return self.network(observations)
 
         if len(members) > 1:
             with contextlib.suppress(RuntimeError):  # Some layers, and branches on the data, cannot be vectorized.
@@ -112,6 +145,18 @@ class Ensemble:
         return th.cat([tensor.detach().reshape(-1) for tensor in self._tensors().values()]).cpu()
 
 
+def read_state(file: IO[bytes], name: object, remedy: str) -> dict[str, Any]:
+    """Return a saved ensemble, or raise an error that names its file."""
+    try:
+        state = th.load(file, weights_only=True)
+    except Exception as error:  # torch raises six kinds, by where a file is cut.
+        raise ValueError(f"{name} is damaged, or is no ensemble. {remedy}") from error
+    if not (isinstance(state, dict) and "format_version" in state):
+        raise ValueError(f"{name} is not a file that QEnsembleCallback has saved. {remedy}")
+    saving.check_version(state["format_version"])
+    return state
+
+
 def _rows(observations: PyTorchObs, start: int, stop: int) -> PyTorchObs:
     if isinstance(observations, dict):
         return {key: part[start:stop] for key, part in observations.items()}
@@ -120,9 +165,11 @@ def _rows(observations: PyTorchObs, start: int, stop: int) -> PyTorchObs:
 
 @contextlib.contextmanager
 def _evaluating(network: nn.Module) -> Iterator[None]:
-    training = network.training
-    try:
-        network.train(False)
-        yield
-    finally:
-        network.train(training)
+    with _MODE_LOCK:
+        training = network.training
+        try:
+            network.train(False)
+            yield
+        finally:
+            if training:
+                network.train(True)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.posterior import summary
@@ -23,7 +24,7 @@ class EnsemblePredictor:
     def predict_q(self, observation: Observation, level: float = 0.95, *, raw: bool = False) -> summary.QPosterior:
         """Return the Q-values' mean, standard deviation, credible interval, vote shares and samples.
 
-        A ``PosteriorWarning`` says when the samples are too few for the level, or the chain is still drifting.
+        A ``PosteriorWarning`` says when the samples are no posterior or too few for the level, or the chain still drifts.
 
         :param observation: One or a batch, as for ``predict``.
         :param level: The probability in the interval.
@@ -31,7 +32,7 @@ class EnsemblePredictor:
         """
         level = checks.between(0, 1)("level", level)
         result = summary.summarize(self._q_samples(observation, raw), level)
-        summary.warn_if_unreliable(result, stacklevel=2)
+        summary.warn_if_unreliable(result, stacklevel=2, misfit=self.ensemble.misfit)
         return result
 
     def ensemble_policy(self, rule: str = "mean") -> "EnsemblePolicy":
@@ -55,7 +56,7 @@ class EnsemblePredictor:
         parts = tensor.values() if isinstance(tensor, dict) else [tensor]
         if not all(part.isfinite().all() for part in parts):
             raise ValueError("`observation` holds a NaN or an infinity.")
-        samples = self.ensemble.outputs(tensor)
+        samples = self.ensemble.outputs(tensor, spaces.flatdim(self._dqn.observation_space))
         return samples if batched else samples[:, 0]
 
     def _normalized(self, observation: Any) -> Observation:

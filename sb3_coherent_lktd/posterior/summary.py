@@ -8,6 +8,8 @@ import numpy as np
 
 #: The split R̂ above which the chain counts as drifting: the halves' means then lie about one standard deviation apart.
 MAX_SPLIT_RHAT = 1.25
+#: The TD errors over σ, above which the sampler's model of them is wrong. A swap's defaults and Huber loss allow at most 5.
+MAX_MISFIT = 4
 
 _DIAGNOSED_OBSERVATIONS = 128
 _MAX_NUMBERS = 2**21
@@ -80,8 +82,16 @@ def split_rhat(series: np.ndarray) -> float:
     return float(np.median(np.sqrt((half - 1) / half + halves.mean(1).var(0, ddof=1) / within)))
 
 
-def warn_if_unreliable(q: QPosterior, stacklevel: int) -> None:
-    """Warn unless the chain has settled, and each tail outside the interval holds one independent sample or more."""
+def warn_if_unreliable(q: QPosterior, stacklevel: int, misfit: float = 0.0) -> None:
+    """Warn unless the chain samples and has settled, and each tail outside the interval holds an independent sample."""
+    if misfit > MAX_MISFIT:
+        warnings.warn(
+            f"These samples are no posterior: the TD errors are {misfit:.0f} times `td_error_std` or more, so the intervals "
+            "can be far too narrow. Bring the rewards to a size near 1, as VecNormalize does, or train LKTDDQN with "
+            "`td_error_std` at the logged train/td_error_std.",
+            PosteriorWarning,
+            stacklevel=stacklevel + 1,
+        )
     if q.split_rhat > MAX_SPLIT_RHAT:
         warnings.warn(
             f"The chain is still drifting (split R-hat {q.split_rhat:.2f}), so the intervals show the course of training "

@@ -19,10 +19,10 @@ def test_the_layer_wise_products_equal_those_of_the_dense_matrix(n, layers):
     terms, blocks = {}, []
     for outputs, inputs, uses in layers:
         parts = [
-            Term(normal(n, outputs), normal(n, inputs)) if factored else Term(normal(n, outputs, inputs)) for factored in uses
+            Term(normal(n, outputs), normal(n, inputs)) if factored else Term(normal(n, outputs * inputs)) for factored in uses
         ]
         terms[normal(outputs, inputs)] = parts
-        blocks.append(sum(left.numpy() if right is None else np.einsum("no,ni->noi", left, right) for left, right in parts))
+        blocks.append(sum(a.numpy() if b is None else np.einsum("no,ni->noi", a, b).reshape(n, -1) for a, b in parts))
     jacobian, dense = Jacobian(terms), np.hstack([block.reshape(n, -1) for block in blocks])
     scales, weights = {parameter: index + 0.5 for index, parameter in enumerate(terms)}, normal(n)
 

@@ -13,6 +13,11 @@ def convolutional():
     return nn.Sequential(nn.Unflatten(1, (1, 2, 3)), convolution, nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(24, 3))
 
 
+def strided():
+    first, second = nn.Conv2d(1, 4, 2, padding=2, bias=False), nn.Conv2d(4, 2, 2, stride=2, dilation=2, groups=2)
+    return nn.Sequential(nn.Unflatten(1, (1, 2, 3)), first, nn.Tanh(), second, nn.Flatten(), nn.Linear(8, 3))
+
+
 def layer_norm():
     return nn.Sequential(nn.Linear(6, 5), nn.LayerNorm(5), nn.PReLU(), nn.Linear(5, 3))
 
@@ -56,5 +61,5 @@ def folded_rows():
     return nn.Sequential(nn.Flatten(0), nn.Unflatten(0, (-1, 2)), nn.Linear(2, 1), nn.Flatten(0), nn.Unflatten(0, (-1, 3)))
 
 
-FAST = [mlp, convolutional, layer_norm, tokens, shared_layer, Dueling, lambda: nn.Linear(6, 3)]
+FAST = [mlp, convolutional, strided, layer_norm, tokens, shared_layer, Dueling, lambda: nn.Linear(6, 3)]
 SLOW = [batch_norm, Functional, folded_rows]

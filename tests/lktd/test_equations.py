@@ -62,7 +62,7 @@ def test_a_kalman_step_is_eq_13_and_14(network, semi_gradient, way, draws):
     problem = Problem(network(), semi_gradient)
     optimizer = LKTD(problem.parameters, **SETTINGS)
     with pytest.warns(match="exact but slow") if network in networks.SLOW else contextlib.nullcontext():
-        for _ in range(4):  # The fourth step makes no checks.
+        for _ in range(6):  # The sixth step makes no checks.
             before = oracle.flat(problem.parameters)
             after = problem.step(optimizer, way)
             np.testing.assert_allclose(after, problem.algorithm_1(before, draws.take(), **SETTINGS), atol=1e-10)

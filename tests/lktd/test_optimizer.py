@@ -91,17 +91,19 @@ def test_a_copy_of_network_and_optimizer_trains_on_its_own(duplicate):
 
 def test_hooks_go_when_they_are_done_and_keep_nothing_alive():
     gc.collect()
+    nn.Identity()(X)  # A hook that earlier tests have left goes at the next call of any module.
     others, network = len(_global_forward_pre_hooks), networks.mlp()
-    optimizer = LKTD(network.parameters())
+    optimizer = LKTD([*network.parameters()])
     assert len(_global_forward_pre_hooks) == others + 1
     with th.no_grad():
         network(X)
     assert len(_global_forward_pre_hooks) == others
     unused_output = weakref.ref(network(X))
     assert unused_output() is None
-    LKTD(networks.mlp().parameters())
+    LKTD([*networks.mlp().parameters()])
     del optimizer
     gc.collect()
+    network(X)
     assert len(_global_forward_pre_hooks) == others
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in network.modules())
 
@@ -111,6 +113,20 @@ def test_grad_is_what_it_would_be_without_the_optimizer():
     expected = th.autograd.grad(loss_of(network), network.parameters())
     train(network, LKTD(network.parameters()))
     np.testing.assert_array_equal(oracle.flat(p.grad for p in network.parameters()), oracle.flat(expected))
+
+
+@pytest.mark.parametrize("frozen", ["", "1.weight", "3.weight", "3.bias"])
+def test_convolutions_share_the_backward_pass_and_keep_their_gradients(frozen):
+    network = networks.strided()
+    for name, parameter in network.named_parameters():
+        parameter.requires_grad_(name != frozen)
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    optimizer = LKTD(trained)
+    train(network, optimizer, steps=5)  # The sixth step makes no checks.
+    twin = copy.deepcopy(network)
+    expected = th.autograd.grad(loss_of(twin), [parameter for parameter in twin.parameters() if parameter.requires_grad])
+    train(network, optimizer)
+    np.testing.assert_allclose(oracle.flat(p.grad for p in trained), oracle.flat(expected), atol=1e-6)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -134,6 +134,36 @@ def test_a_loaded_buffer_takes_the_models_returns(tmp_path):
         make(LKTDDQN, replay_buffer_kwargs={"n_steps": 3})
 
 
+def test_the_settings_live_in_one_place():
+    model = make(LKTDDQN)
+    group = model.policy.optimizer.param_groups[0]
+    group["td_error_std"], model.temperature = "3", "0.5"
+    assert (model.td_error_std, group["temperature"]) == (3, 0.5)
+    with pytest.raises(ValueError, match="`prior_std` must be"):
+        group["prior_std"] = -1
+    for cls in (LKTDDQN, DQN):
+        assert cls.load(saved(model)).policy.optimizer.param_groups[0]["td_error_std"] == 3
+    assert DQN.load(saved(make(LKTDDQN))).policy.optimizer.param_groups[0]["temperature"] == 1e-3
+
+
+@pytest.mark.parametrize("cls", [DQN, LKTDDQN, LKTDSARSA])
+def test_policy_kwargs_in_custom_objects_reach_the_optimizer(cls):
+    def policy_kwargs(**settings):
+        return {"net_arch": [5], "optimizer_class": LKTD, "optimizer_kwargs": settings}
+
+    model = make(cls, policy_kwargs=policy_kwargs(temperature=0.5)).learn(12)
+    model.policy.optimizer.param_groups[0]["prior_std"] = 7
+    for custom_objects, temperature in [({"policy_kwargs": policy_kwargs(temperature=0.25)}, 0.25), (None, 0.5)]:
+        group = cls.load(saved(model), custom_objects=custom_objects).policy.optimizer.param_groups[0]
+        assert (group["temperature"], group["prior_std"]) == (temperature, 7)
+
+
+def test_a_models_policy_kwargs_serve_to_load_it_and_to_build_another(algo):
+    model = make(algo, optimizer_class="Adam")
+    assert isinstance(algo.load(saved(model), policy_kwargs=model.policy_kwargs).policy.optimizer, th.optim.Adam)
+    assert algo("MlpPolicy", discrete_env(), policy_kwargs=model.policy_kwargs, temperature=1).temperature == 1
+
+
 def test_a_change_to_the_model_or_to_the_optimizers_group_holds():
     model = make(LKTDDQN)
     model.policy.optimizer.param_groups[0]["temperature"], model.prior_std = 0, 7

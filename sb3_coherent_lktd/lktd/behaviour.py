@@ -1,0 +1,41 @@
+"""The behaviour policies of eq. 40: ε-greedy and ε-Boltzmann."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.dqn.policies import DQNPolicy
+from torch import Tensor
+
+from sb3_coherent_lktd.common.calls import hooked
+from sb3_coherent_lktd.core import td
+
+
+def boltzmann(policy: DQNPolicy, inverse_temperature: float, *arguments: Any) -> tuple[np.ndarray, Any]:
+    """Draw from softmax(β_act Q). The policy's own ``predict`` picks the best of perturbed values, so its overrides hold."""
+    scores: list[Tensor] = []
+
+    def perturb(network: Any, inputs: Any, values: Tensor) -> Tensor:
+        scores.append(td.boltzmann_scores(values, inverse_temperature))
+        return scores[-1]
+
+    with hooked([policy.q_net], perturb):
+        result = policy.predict(*arguments)
+    if scores:
+        return result
+    warnings.warn("The `_predict` that is in use does not call `q_net(obs)`, so Boltzmann exploration skips it.", stacklevel=3)
+    observations, _ = policy.obs_to_tensor(arguments[0])
+    with th.no_grad():
+        actions = td.boltzmann_scores(policy.q_net(observations), inverse_temperature).argmax(1)
+    return actions.cpu().numpy().reshape(np.shape(result[0])), result[1]
+
+
+def with_random_actions(actions: np.ndarray, space: spaces.Space, rate: float) -> np.ndarray:
+    """Flip one coin for each action, and replace it by a draw from the space with the chance ε."""
+    actions = np.array(actions)
+    for index, coin in enumerate(np.random.random_sample(actions.size).tolist()):
+        if coin < rate:
+            actions.flat[index] = space.sample()
+    return actions
