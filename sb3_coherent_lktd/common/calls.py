@@ -2,9 +2,11 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch as th
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -25,6 +27,21 @@ def hooked(modules: Iterable[nn.Module], hook: Callable[..., Any], prepend: bool
     finally:
         for handle in handles:
             handle.remove()
+
+
+class WeakCall:
+    """Calls a method without keeping its object alive. A pickled or copied one does nothing."""
+
+    def __init__(self, method: Callable[..., Any] | None = None) -> None:
+        self._method = method and weakref.WeakMethod(method)
+
+    def __call__(self, *args: Any) -> Any:
+        if not th.compiler.is_compiling() and self._method and (method := self._method()):
+            return method(*args)
+        return None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
 
 
 class Substituting(TorchFunctionMode):

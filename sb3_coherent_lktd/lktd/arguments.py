@@ -79,6 +79,12 @@ class LKTDSettings(EnsembleSettings):
         """Whether the optimizer is LKTD."""
         return isinstance(self.optimizer_class, type) and issubclass(self.optimizer_class, LKTD)
 
+    def update(self, values: Mapping[str, Any]) -> None:
+        """``None`` selects a default when the model is built. It cannot take the place of a value later."""
+        settled = [name for name in values if name in SAMPLER and name != "population" and getattr(self, name) is not None]
+        checks.read_all(SAMPLER, {name: values[name] for name in settled if values[name] is not getattr(self, name)})
+        super().update(values)
+
     def merge(self, policy_kwargs: Mapping[str, Any]) -> None:
         """Take the arguments for the optimizer from ``policy_kwargs`` too, unless they contradict those that are here."""
         given = checks.given_once("optimizer_class", self.optimizer_class, policy_kwargs, "policy_kwargs", _optimizer)

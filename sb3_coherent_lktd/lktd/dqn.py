@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_coherent_lktd.common import checks, saving
+from sb3_coherent_lktd.common.calls import WeakCall
 from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
 from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.lktd import behaviour, sampler
@@ -174,7 +175,7 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         self._setup_ensemble(self.q_net, optimizer)
         if isinstance(optimizer, LKTD):
             self.settings.update({name: getattr(optimizer.settings, name) for name in SAMPLER})  # A new one brings its own.
-            optimizer.settings, optimizer.replay_size = self.settings, self._replay_size
+            optimizer.settings, optimizer.replay_size = self.settings, WeakCall(self._replay_size)
             optimizer.follow(self.q_net)
 
     def _replay_size(self) -> int | None:

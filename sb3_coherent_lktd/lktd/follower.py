@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from sb3_coherent_lktd.common.calls import WeakCall
 from sb3_coherent_lktd.core.jacobian import Jacobian, Linearization, norm
 from sb3_coherent_lktd.lktd import linearization
 from sb3_coherent_lktd.lktd.layers import Use, layer_terms, layers_of, recording
@@ -28,20 +29,8 @@ class _Pass(NamedTuple):
     jacobian: Callable[[], Jacobian]
 
 
-class _Hook:
-    """Calls a method without keeping its object alive. A pickled or copied network gets one that does nothing."""
-
-    def __init__(self, method: Callable[..., Any] | None = None) -> None:
-        self._method = method and weakref.WeakMethod(method)
-
-    def __call__(self, *args: Any) -> Any:
-        if not th.compiler.is_compiling() and self._method and (method := self._method()):
-            return method(*args)
-        return None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(self), ()
-
+#: Saved networks name their hooks by this path.
+_Hook = WeakCall
 
 #: The followers that were given bare parameters. They share one hook on all modules, while there are any.
 _waiting: weakref.WeakSet["Follower"] = weakref.WeakSet()
@@ -95,7 +84,7 @@ class Follower:
             return
         if self.owner is not None and missing <= {*self.owner.parameters()}:
             modules = [module for module in self.owner.modules() if not isinstance(module, th.jit.ScriptModule)]
-            self._search += [module.register_forward_pre_hook(_Hook(self.consider)) for module in modules]
+            self._search += [module.register_forward_pre_hook(WeakCall(self.consider)) for module in modules]
         else:
             _waiting.add(self)
             _offered.clear()
@@ -188,8 +177,8 @@ class Follower:
         self._differentiator.next_check = 0
         self._layers = {network: layers_of(network) for network in networks}
         for network in networks:
-            self._handles.append(network.register_forward_pre_hook(_Hook(self._before_call)))
-            self._handles.append(network.register_forward_hook(_Hook(self._after_call), always_call=True))
+            self._handles.append(network.register_forward_pre_hook(WeakCall(self._before_call)))
+            self._handles.append(network.register_forward_hook(WeakCall(self._after_call), always_call=True))
 
     def _before_call(self, network: nn.Module, inputs: tuple[Any, ...]) -> None:
         self._end_call()  # Ctrl-C skips even the hooks that are always called.

@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.core import langevin
-from sb3_coherent_lktd.core.jacobian import ByWeight, Linearization, norm
+from sb3_coherent_lktd.core.jacobian import ByWeight, Jacobian, Linearization, norm
 from sb3_coherent_lktd.lktd.follower import WHAT_WORKS, Follower
 from sb3_coherent_lktd.lktd.logs import StepMeans
 from sb3_coherent_lktd.lktd.settings import ARGUMENTS, PER_GROUP, SAMPLER, Group, SamplerSettings
@@ -201,12 +201,13 @@ class LKTD(th.optim.Optimizer):
         noise = langevin.draw_noise(weights, errors, auxiliary=not is_kalman)
 
         def step_at(temperature: float) -> tuple[ByWeight, Tensor | None]:
-            arguments = weights, linearization, langevin.StepSettings(step_sizes, prior_stds, temperature, variance), noise
-            if is_kalman:
-                return langevin.kalman_step(*arguments), None
-            return langevin.augmented_step(
-                *arguments, th.zeros_like(errors) if offsets is None else offsets, self.settings.alpha
-            )
+            settings = langevin.StepSettings(step_sizes, prior_stds, temperature, variance)
+            if not is_kalman:
+                start = th.zeros_like(errors) if offsets is None else offsets
+                return langevin.augmented_step(weights, linearization, settings, noise, start, self.settings.alpha)
+            terms = jacobian.terms  # Finding them may take autograd. The rest is plain arithmetic, and faster without it.
+            with th.inference_mode():
+                return langevin.kalman_step(weights, Linearization(errors, Jacobian(terms)), settings, noise), None
 
         increments, next_offsets = step_at(max(temperatures))
         for temperature in {*temperatures} - {max(temperatures)}:  # Each group moves as if all had its temperature.
@@ -219,6 +220,8 @@ class LKTD(th.optim.Optimizer):
             self.measurements.add_step(errors, jacobian.times(increments), jacobian.times(step_at(0)[0]))
         if increments:
             th._foreach_add_([*increments], [*increments.values()])
+        # If all of a step's memory were freed, it would go back to the system, and be faulted in again at every step.
+        self._last_increments = increments
         return next_offsets
 
 

@@ -1,10 +1,12 @@
 """Threads, Ctrl-C, damaged files, large sizes and other platforms."""
 
+import gc
 import io
 import itertools
 import sys
 import threading
 import warnings
+import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -169,6 +171,14 @@ def test_many_discrete_observations_are_not_made_one_hot_at_once():
     model, sizes = Run(LKTDDQN, env=discrete_env(observation_space=spaces.Discrete(10_000))).learn(12), []
     model.q_net.features_extractor.register_forward_hook(lambda *args: sizes.append(args[-1].numel()))
     assert model.predict_q(np.arange(1000)).mean.shape == (1000, 3) and max(sizes) * 4 < 10 * 2**20
+
+
+def test_deleting_a_model_frees_its_replay_buffer_at_once(cls):
+    model = make(cls, policy=LKTDPolicy).learn(12)
+    gc.collect()
+    buffer = weakref.ref(model.replay_buffer)
+    del model
+    assert buffer() is None
 
 
 def test_swaps_that_never_run_leave_other_modules_alone():

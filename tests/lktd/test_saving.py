@@ -141,6 +141,8 @@ def test_the_settings_live_in_one_place():
     assert (model.td_error_std, group["temperature"]) == (3, 0.5)
     with pytest.raises(ValueError, match="`prior_std` must be"):
         group["prior_std"] = -1
+    with pytest.raises(ValueError, match="`temperature` must be"):
+        model.temperature = None
     for cls in (LKTDDQN, DQN):
         assert cls.load(saved(model)).policy.optimizer.param_groups[0]["td_error_std"] == 3
     assert DQN.load(saved(make(LKTDDQN))).policy.optimizer.param_groups[0]["temperature"] == 1e-3
