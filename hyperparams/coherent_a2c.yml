@@ -29,6 +29,8 @@ CartPole-v1:
   n_envs: 8
   n_steps: 32
   learning_rate: lin_2e-3
+  beta: 0.01
+  action_std_init: 0.6
 
 # not tuned
 Acrobot-v1: &acrobot

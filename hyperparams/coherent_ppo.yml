@@ -24,14 +24,14 @@ atari:
 
 # === Classic control ===
 
-# tuned
+# not tuned
 CartPole-v1:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
   n_envs: 8
   n_steps: 32
   batch_size: 256
-  n_epochs: 10
+  n_epochs: 20
   gamma: 0.98
   gae_lambda: 0.8
   learning_rate: lin_0.001
@@ -48,6 +48,8 @@ Acrobot-v1:
   n_epochs: 8
   gae_lambda: 0.94
   learning_rate: !!float 1e-3
+  beta: 0.01
+  action_std_init: 0.6
 
 # not tuned
 MountainCar-v0:
@@ -83,6 +85,7 @@ Pendulum-v1:
   gamma: 0.9
   learning_rate: lin_2e-3
   beta: 0.1
+  action_std_init: 0.6
 
 # === Box2D ===
 

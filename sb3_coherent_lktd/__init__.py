@@ -17,6 +17,7 @@ from sb3_coherent_lktd.coherent.sac_policies import (
     CoherentTQCMultiInputPolicy,
     CoherentTQCPolicy,
 )
+from sb3_coherent_lktd.coherent.td3 import CoherentTD3, CoherentTD3CnnPolicy, CoherentTD3MultiInputPolicy, CoherentTD3Policy
 from sb3_coherent_lktd.coherent.tqc import CoherentTQC
 from sb3_coherent_lktd.lktd.callbacks import LKTDLogCallback
 from sb3_coherent_lktd.lktd.dqn import LKTDDQN
@@ -43,6 +44,10 @@ __all__ = [
     "CoherentSACCnnPolicy",
     "CoherentSACMultiInputPolicy",
     "CoherentSACPolicy",
+    "CoherentTD3",
+    "CoherentTD3CnnPolicy",
+    "CoherentTD3MultiInputPolicy",
+    "CoherentTD3Policy",
     "CoherentTQC",
     "CoherentTQCCnnPolicy",
     "CoherentTQCMultiInputPolicy",

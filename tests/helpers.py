@@ -67,6 +67,17 @@ def saved(model):
     return file
 
 
+def passing_on(parent, name, calls):
+    """A subclass whose override of a method notes the call and passes it on."""
+
+    def method(self, *args, **kwargs):
+        calls.append(args)
+        return getattr(super(cls, self), name)(*args, **kwargs)
+
+    cls = type("Passing", (parent,), {name: method, "__module__": __name__})
+    return cls
+
+
 class Call(BaseCallback):
     """Call functions of the callback itself. ``step`` may return False to stop the run."""
 

@@ -16,7 +16,7 @@ SelfCoherentA2C = TypeVar("SelfCoherentA2C", bound="CoherentA2C")
 class CoherentA2C(CoherentOnPolicyAlgorithm, A2C):
     """Algorithm 1 of *Deep Coherent Exploration for Continuous Control*.
 
-    It takes every argument of SB3's ``A2C`` except those of gSDE, and the keyword-only ones of :class:`CoherentPPO`.
+    It takes every argument of SB3's ``A2C``, and the keyword-only ones of :class:`CoherentPPO`.
     """
 
     plain_class = A2C
@@ -48,6 +48,7 @@ class CoherentA2C(CoherentOnPolicyAlgorithm, A2C):
         _init_setup_model: bool = True,
         *,
         beta: float | None = None,
+        adaptive_noise: bool | None = None,
         weight_std_init: float | None = None,
         action_std_init: float | None = None,
         learn_action_std: bool | None = None,
@@ -57,43 +58,7 @@ class CoherentA2C(CoherentOnPolicyAlgorithm, A2C):
         sequence_length: int | None = 32,
         max_storage_mb: float = 4096,
     ) -> None:
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            rms_prop_eps=rms_prop_eps,
-            use_rms_prop=use_rms_prop,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            normalize_advantage=normalize_advantage,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            policy_kwargs=dict(policy_kwargs or {}),
-            _init_setup_model=False,
-        )
-        self._init_coherent(
-            _init_setup_model,
-            use_sde=use_sde,
-            beta=beta,
-            weight_std_init=weight_std_init,
-            action_std_init=action_std_init,
-            learn_action_std=learn_action_std,
-            learn_noise_features=learn_noise_features,
-            noise_lr_scale=noise_lr_scale,
-            restart_on_update=restart_on_update,
-            sequence_length=sequence_length,
-            max_storage_mb=max_storage_mb,
-        )
+        self._construct(super().__init__, locals())
 
     def learn(
         self: SelfCoherentA2C,

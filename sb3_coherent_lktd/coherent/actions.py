@@ -19,16 +19,20 @@ def first_choices(space: spaces.Space) -> list[int]:
     return np.ravel(getattr(space, "start", [])).tolist()
 
 
+def choice_sizes(space: spaces.Space) -> list[int]:
+    """Return the number of choices in each group of a ``Discrete`` or a ``MultiDiscrete``."""
+    return np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else gaussian_size(space)).tolist()
+
+
 def to_env_action(gaussian: th.Tensor, space: spaces.Space) -> th.Tensor:
     """Map (batch, entries) to (batch, *space.shape). SB3 clips Box actions later."""
-    if isinstance(space, spaces.Box) and len(space.shape) == 1:
-        return gaussian
+    if isinstance(space, spaces.Discrete):
+        return gaussian.argmax(dim=1) + int(space.start)
     actions = gaussian
     if isinstance(space, spaces.MultiBinary):
         actions = (gaussian > 0).to(gaussian.dtype)
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
-        groups = zip(gaussian.split(sizes, dim=1), first_choices(space), strict=True)
+    elif isinstance(space, spaces.MultiDiscrete):
+        groups = zip(gaussian.split(choice_sizes(space), dim=1), first_choices(space), strict=True)
         actions = th.stack([group.argmax(dim=1) + first for group, first in groups], dim=1)
     assert space.shape is not None
     return actions.reshape(-1, *space.shape)

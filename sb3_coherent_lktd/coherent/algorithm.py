@@ -1,88 +1,75 @@
-"""What every coherent algorithm adds to its parent: the arguments, the training chain and the conversions."""
+"""What every coherent algorithm adds to its parent: the arguments, the training chain, the files and the conversions."""
 
-import contextlib
-import math
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_coherent_lktd.coherent import conversion
+from sb3_coherent_lktd.coherent import conversion, optimizers
 from sb3_coherent_lktd.coherent.chains import TrainingChain
 from sb3_coherent_lktd.coherent.logs import ExplorationLog
-from sb3_coherent_lktd.coherent.policies import POLICY_ARGUMENTS
+from sb3_coherent_lktd.coherent.overrides import try_out
+from sb3_coherent_lktd.coherent.settings import POLICY_ARGUMENTS, NoiseSettings, read_sde
 from sb3_coherent_lktd.common import checks, saving
+from sb3_coherent_lktd.common.algorithm import CheckedAlgorithm
+from sb3_coherent_lktd.common.settings import View
 
 SelfCoherent = TypeVar("SelfCoherent", bound="CoherentAlgorithm")
 
-# The policy's arguments fall in two: those that only set starting weights, and those that the algorithm can change later.
-_STARTING_NOISE = ("weight_std_init", "action_std_init")
-_POLICY_SETTINGS = ("beta", "learn_action_std", "learn_noise_features")
+#: The keys of ``policy_kwargs`` that constructors may add, and those that they may drop
+_ADDED_KEYS = {"optimizer_class", "optimizer_kwargs", "use_sde", "clip_mean"}
+_DROPPED_KEYS = {"use_sde", "use_expln", "full_std", "log_std_init"}
 
 
-class CoherentAlgorithm(BaseAlgorithm):
+class CoherentAlgorithm(CheckedAlgorithm):
     """The base of the on-policy and of the off-policy classes."""
 
     plain_class: ClassVar[type[BaseAlgorithm]]
-    #: The arguments that the algorithm keeps to itself, and how each is read.
-    _own_arguments: ClassVar[dict[str, checks.Reader[Any]]] = {
-        "noise_lr_scale": checks.non_negative,
-        "restart_on_update": checks.flag,
-    }
+    settings_class: ClassVar[type[NoiseSettings]] = NoiseSettings
+    #: The name of the optimizer that trains the noise, among the saved parameters
+    _noise_optimizer: ClassVar[str | None] = None
 
-    beta: float | None
-    weight_std_init: float | None
-    action_std_init: float | None
-    learn_action_std: bool | None
-    learn_noise_features: bool | None
-    noise_lr_scale: float
-    restart_on_update: bool
+    policy: Any
+    settings: NoiseSettings
+
+    beta = View("_noise")
+    adaptive_noise = View("_noise")
+    learn_action_std = View("_noise")
+    learn_noise_features = View("_noise")
+    weight_std_init = View()
+    action_std_init = View()
+    noise_lr_scale = View()
+    restart_on_update = View()
 
     @property
-    def _actor(self) -> Any:
-        """The module that holds the noise's parameters and settings, and their optimizer."""
-        return getattr(self.policy, "actor", self.policy)
+    def _noise(self) -> Any:
+        """The coherent layer, which knows the defaults, or the settings until that is built."""
+        return self.policy.layer if hasattr(self, "policy") else self.settings
 
-    def _init_coherent(self, setup_model: bool, **arguments: Any) -> None:
-        """Finish a constructor: keep its arguments, merged with those that ``policy_kwargs`` gives."""
-        for name, reader in POLICY_ARGUMENTS.items():
-            arguments[name] = checks.given_once(name, arguments[name], self.policy_kwargs, "policy_kwargs", reader)
-        self.__dict__.update(arguments)
-        if setup_model:
+    def _construct(self, parent_init: Callable[..., None], arguments: dict[str, Any]) -> None:
+        """Do a constructor's work: keep our arguments, and pass the others on.
+
+        :param arguments: The constructor's ``locals()``.
+        """
+        arguments = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
+        ours = {name: arguments.pop(name) for name in self.settings_class.readers() if name in arguments}
+        self.settings, nested = self.settings_class(**ours), dict(arguments["policy_kwargs"] or {})
+        for name in ours.keys() & nested.keys() & POLICY_ARGUMENTS.keys():
+            checks.given_once(name, ours[name], nested, "policy_kwargs", POLICY_ARGUMENTS[name])
+        if nested.pop("use_sde", False):
+            arguments["use_sde"] = True
+        parent_init(**arguments | {"policy_kwargs": nested, "_init_setup_model": False})
+        if arguments["_init_setup_model"]:
             self._setup_model()
 
-    def _setup_model(self) -> None:
-        self._check_arguments()
-        self.format_version = saving.FORMAT_VERSION
-        # ``load`` compares ``policy_kwargs`` with what its caller passes, so the saved ones must be the user's own.
-        given, self.policy_kwargs = self.policy_kwargs, self._all_policy_kwargs()
-        try:
-            super()._setup_model()  # type: ignore[safe-super]
-        finally:
-            self.policy_kwargs = given
-        self._agreed: dict[str, Any] = {}
-        self._update_policy_settings()
-        self._exploration_log = ExplorationLog(self.action_space)
-        self._chain = TrainingChain(self.device, self.seed)
-
-    def _all_policy_kwargs(self) -> dict[str, Any]:
-        return self.policy_kwargs | {name: value for name in _STARTING_NOISE if (value := getattr(self, name)) is not None}
-
-    def _update_policy_settings(self) -> None:
-        """Keep the model's settings and the policy's equal. A change to either holds, and the policy has the defaults."""
-        actor = self._actor
-        for name in _POLICY_SETTINGS:
-            value, present = POLICY_ARGUMENTS[name](name, getattr(actor, name)), getattr(self, name)
-            if present is not None and present != self._agreed.get(name):
-                value = POLICY_ARGUMENTS[name](name, present)
-            if value != getattr(actor, name):
-                setattr(actor, name, value)
-            vars(self)[name] = self._agreed[name] = value
-
-    def _check_arguments(self) -> None:
+    def _read_settings(self) -> None:
         """Check here and not in the constructor, which ``load(**kwargs)`` bypasses."""
         base = self.policy_aliases["MlpPolicy"]
         if not issubclass(self.policy_class, base):
@@ -90,62 +77,118 @@ class CoherentAlgorithm(BaseAlgorithm):
                 f"`policy` must be one of {list(self.policy_aliases)} or derive from {base.__name__}, but got "
                 f"{self.policy_class.__name__}. To start from a trained stock model, use `{type(self).__name__}.from_plain`."
             )
-        for name, reader in POLICY_ARGUMENTS.items():
-            setattr(self, name, checks.optional(reader)(name, getattr(self, name)))
-        for name, reader in self._own_arguments.items():
-            setattr(self, name, reader(name, getattr(self, name)))
-            if name in self.policy_kwargs:
-                raise ValueError(f"`{name}` is an argument of {type(self).__name__}. Move it out of `policy_kwargs`.")
-        if self.use_sde:
-            checks.refuse("use_sde", self.use_sde, "False, because coherent exploration takes the place of gSDE")
-        if self.sde_sample_freq > 0:
-            checks.refuse("sde_sample_freq", self.sde_sample_freq, "-1, because `beta` sets how fast the noise changes")
+        super()._read_settings()
+        for name in self.policy_kwargs.keys() & self.settings.readers().keys() - POLICY_ARGUMENTS.keys():
+            raise ValueError(f"`{name}` is an argument of {type(self).__name__}. Move it out of `policy_kwargs`.")
+        self.settings.fill({name: self.policy_kwargs.get(name) for name in POLICY_ARGUMENTS})
+        self._check_policy_kwargs(vars(self).pop("_expected_policy_kwargs", None))
+        if checks.flag("use_sde", self.use_sde):
+            read = " ".join(self._read_sde())
+            warnings.warn(f"Coherent exploration takes the place of gSDE (`use_sde`=True). {read}".strip(), stacklevel=2)
+        elif self.sde_sample_freq > 0:
+            checks.refuse("sde_sample_freq", self.sde_sample_freq, "-1 without `use_sde`. `beta` sets how long noise lasts")
+        self.use_sde, self.sde_sample_freq = False, -1
+
+    def _read_sde(self) -> list[str]:
+        """Translate gSDE's arguments, and say how."""
+        return read_sde(self.settings, self.sde_sample_freq, self.policy_kwargs)
+
+    def _check_policy_kwargs(self, expected: dict[str, Any] | None) -> None:
+        """SB3's check on ``load``, which counts on its constructors to have changed the caller's own dict."""
+        if expected is None:
+            return
+        stored = {name: value for name, value in self.policy_kwargs.items() if name in expected or name not in _ADDED_KEYS}
+        if "use_sde" in self.policy_kwargs or "use_expln" in expected or "full_std" in expected:
+            expected = {name: value for name, value in expected.items() if name in stored or name not in _DROPPED_KEYS}
+        if stored != expected:
+            raise ValueError(f"The specified policy kwargs do not equal the stored policy kwargs: {expected} and {stored}.")
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self.policy.layer.adopt(self.settings)
+        self._start_chain(self.seed)
+        self._exploration_log = ExplorationLog(self.action_space)
+        self._guarded: weakref.WeakSet[th.optim.Optimizer] = weakref.WeakSet()
+        if self.policy_class not in self.policy_aliases.values():
+            try_out(self.policy, self.n_envs, self.policy.find_fault)
+
+    def _start_chain(self, seed: int | None) -> None:
+        self._chain = TrainingChain(self.n_envs, seed)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
         if seed is not None and hasattr(self, "_chain"):
-            self._chain.seed(seed)
+            self._start_chain(seed)
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        if len(self._chain.boldness.bold) != self.n_envs:
+            self._start_chain(None)
+        self._guard_optimizers()
+        return super()._setup_learn(*args, **kwargs)
+
+    def _follow_episodes(self, actions: np.ndarray, rewards: np.ndarray, dones: np.ndarray, infos: list[dict]) -> None:
+        """Take every step of the environments, to choose the bold episodes."""
+        if not self.adaptive_noise:
+            self._chain.boldness.calm_down()
+            return
+        if self._vec_normalize_env is not None:  # Its scale drifts, which would pass for a signal.
+            rewards = self._vec_normalize_env.get_original_reward()
+        self._chain.boldness.record(actions, rewards, dones, infos)
+
+    def _guard_optimizers(self) -> None:
+        """Let no step be taken on a non-finite gradient, in whatever ``train`` and with whatever optimizers."""
+        for name in self._get_torch_save_params()[0]:
+            optimizer = recursive_getattr(self, name)
+            if isinstance(optimizer, th.optim.Optimizer) and optimizer not in self._guarded:
+                self._guarded.add(optimizer)
+                optimizer.register_step_pre_hook(optimizers.check_gradients)
+                optimizers.speed_up(optimizer)
 
     def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
         super()._update_learning_rate(optimizers)
         if self.noise_lr_scale != 1:
-            noise = self._actor.optimizer.param_groups[-1]
-            if not {*noise["params"]} <= {self._actor.log_std, self._actor.weight_log_std}:
+            layer = self.policy.layer
+            noise = layer.optimizer.param_groups[-1]
+            if not {*noise["params"]} <= {layer.log_std, layer.weight_log_std}:
                 raise ValueError(
                     "`noise_lr_scale` needs the standard deviations alone in the optimizer's last parameter group."
                 )
             noise["lr"] *= self.noise_lr_scale
 
-    @staticmethod
-    @contextlib.contextmanager
-    def _checking_gradients(*optimizers: th.optim.Optimizer | None, clipped: bool = False) -> Iterator[None]:
-        """Raise before any of the optimizers takes a step on a non-finite gradient.
+    def get_parameters(self) -> dict[str, dict]:
+        """Return the parameters, as in SB3. The stock class can take them, with ``exact_match=False``."""
+        parameters = super().get_parameters()
+        if name := self._noise_optimizer:
+            parameters[name] = optimizers.portable(parameters[name], self.policy.layer.count_stock_parameters())
+        return parameters
 
-        :param clipped: Whether their norm has been clipped, which turns all to NaN or to 0 unless all are finite.
-        """
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
+        """Load parameters, as in SB3. If the actor's optimizer was of another kind, this one goes on as it is."""
+        parameters = load_path_or_dict
+        if not isinstance(parameters, dict):
+            _, parameters, _ = load_from_zip_file(load_path_or_dict, device=device, load_data=False)
+        if (name := self._noise_optimizer) in parameters:
+            layer = self.policy.layer
+            state = optimizers.fitted(parameters[name], layer.optimizer, layer)
+            if state is None and exact_match:
+                warnings.warn(f"The saved `{name}` is of another kind than this model's. Its state is left out.", stacklevel=2)
+            parameters = parameters | {name: state or layer.optimizer.state_dict()}
+        super().set_parameters(parameters, exact_match, device)
 
-        def check(optimizer: th.optim.Optimizer, *_: Any) -> None:
-            gradients = [item.grad for group in optimizer.param_groups for item in group["params"] if item.grad is not None]
-            if clipped and gradients and 0 < gradients[-1].norm().item() < math.inf:
-                return
-            if gradients:  # A frozen actor has none.
-                checks.check_finite("loss or gradient", th.stack(th._foreach_norm(gradients)).sum().item())
-
-        with contextlib.ExitStack() as hooks:
-            for optimizer in filter(None, optimizers):
-                hooks.enter_context(optimizer.register_step_pre_hook(check))
-            yield
+    def _values_to_save(self) -> dict[str, Any]:
+        return super()._values_to_save() | {"learn_action_std": self.learn_action_std}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_chain", "_agreed", "_exploration_log"]
+        return [*super()._excluded_save_params(), "_chain", "_exploration_log", "_guarded"]
 
     @classmethod
     def load(cls: type[SelfCoherent], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfCoherent:
         """Load a model, with the arguments of SB3's ``load``. New chains start with the next rollout."""
         saved = saving.read_header(path)
-        for name in _STARTING_NOISE:
-            if checks.optional(checks.positive)(name, kwargs.get(name)) not in (None, saved.get(name)):
+        for name in ("weight_std_init", "action_std_init"):
+            if POLICY_ARGUMENTS[name](name, kwargs.pop(name, None)) not in (None, saved.get(name)):
                 warnings.warn(f"`{name}` has no effect on a loaded model, which keeps the noise that it has.", stacklevel=2)
+        kwargs["_expected_policy_kwargs"] = kwargs.pop("policy_kwargs", None)
         return super().load(path, *args, **kwargs)
 
     @classmethod

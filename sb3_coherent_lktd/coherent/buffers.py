@@ -1,37 +1,23 @@
 """Rollout buffers that hand out whole blocks of consecutive steps, each with its forward message."""
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Generator
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterator
+from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
-from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_coherent_lktd.core.chain import with_bias
-from sb3_coherent_lktd.core.filter import CHUNK_LENGTH, Message, factorize, working_dtype
+from sb3_coherent_lktd.coherent.blocks import Advantages, Blocks
+from sb3_coherent_lktd.core.filter import CHUNK_LENGTH, Message, factorize, memory, scaled_inputs, working_dtype
 
 #: The size in bytes above which a minibatch refers to each stored excess, and does not copy it.
 LARGE_MESSAGE = 2**19
-
-
-class Blocks(NamedTuple):
-    """A minibatch's observations, and the context that its likelihood needs.
-
-    It travels through SB3's ``train`` in the place of the observations, which only the policy reads.
-    """
-
-    observations: PyTorchObs  # (steps, ...), block after block, with no padding
-    rows: th.Tensor  # (blocks, length): each position's row of ``observations``. Padding repeats a block's last row
-    steps: th.Tensor  # (steps,): each row's position in the flattened (blocks, length) grid
-    gaussian_actions: th.Tensor  # (blocks, length, actions)
-    restarts: th.Tensor  # (blocks, length)
-    message_mean: th.Tensor  # one for each block
-    message_excess: th.Tensor | list[th.Tensor]
-    critic_observations: PyTorchObs | None = None  # (steps, ...), if the critic has steps of its own
 
 
 def block_edges(n_steps: int, sequence_length: int | None, batch_size: int | None) -> np.ndarray:
@@ -50,13 +36,13 @@ def block_edges(n_steps: int, sequence_length: int | None, batch_size: int | Non
 
 
 @functools.lru_cache(maxsize=4)
-def _layout(edges: tuple[int, ...], n_envs: int) -> tuple[np.ndarray, ...]:
+def _layout(edges: tuple[int, ...], n_envs: int) -> np.ndarray:
     """Return the step and the environment of each position in each block, and whether it is real and not padding."""
     blocks, envs = np.divmod(np.arange((len(edges) - 1) * n_envs)[:, None], n_envs)
     starts, stops = np.take(edges, blocks), np.take(edges, blocks + 1)
     times = starts + np.arange((stops - starts).max())
     # Padding comes last in its block, where it cannot change the marginal of a real step.
-    return *np.broadcast_arrays(np.minimum(times, stops - 1), envs), times < stops
+    return np.stack(np.broadcast_arrays(np.minimum(times, stops - 1), envs, times < stops))
 
 
 class CoherentRolloutBuffer(RolloutBuffer):
@@ -65,20 +51,33 @@ class CoherentRolloutBuffer(RolloutBuffer):
     Its arrays keep the (n_steps, n_envs) layout throughout training.
     """
 
-    #: Whether a minibatch's ``returns`` and ``old_values`` are those of single steps, shuffled as in SB3.
-    #: Only the actor needs blocks, and a critic learns much more slowly from so few distinct stretches of time.
+    #: Whether a minibatch's ``returns`` and ``old_values`` are those of other steps than its observations
     shuffle_critic_steps: bool = False
-    #: Whether a minibatch's ``advantages`` are standardised by the mean and the spread of the whole rollout.
-    normalize_advantage: bool = False
 
     edges: np.ndarray  # see :func:`block_edges`
     gaussian_actions: th.Tensor  # (n_steps, n_envs, actions)
     restarts: th.Tensor  # (n_steps, n_envs)
+    beta: float | th.Tensor  # a tensor is (n_steps, n_envs)
+    scale: th.Tensor | None  # (n_steps, n_envs), the factor on the weight noise. ``None`` if no episode is bold
     messages: Message | None  # (blocks * n_envs, ...): block b of environment e is at b * n_envs + e
 
     def reset(self) -> None:
         super().reset()
         self.messages = None
+        if isinstance(self.action_space, spaces.Box) and self.actions.dtype.kind != "f":  # The likelihood is a Gaussian's.
+            self.actions = self.actions.astype(np.float32)
+
+    @contextlib.contextmanager
+    def shuffling_critic_steps(self) -> Iterator[None]:
+        """Give the critic single steps, shuffled as in SB3. It learns much more slowly from a few stretches of time.
+
+        A minibatch's ``returns`` and ``old_values`` then match the values from ``evaluate_actions``, and nothing else.
+        """
+        before, self.shuffle_critic_steps = self.shuffle_critic_steps, True
+        try:
+            yield
+        finally:
+            self.shuffle_critic_steps = before
 
     @th.inference_mode()
     def compute_log_probs(
@@ -89,41 +88,62 @@ class CoherentRolloutBuffer(RolloutBuffer):
         restarts: th.Tensor,
         weight_std: th.Tensor,
         action_std: th.Tensor,
-        beta: float,
+        beta: float | th.Tensor,
         edges: np.ndarray,
         message: Message | None,
+        scale: th.Tensor | None = None,
     ) -> Message:
         """Filter the finished rollout: fill in ``log_probs``, and store the message at the start of each block.
 
         :param features: (n_steps, n_envs, features)
         :param means: (n_steps, n_envs, actions), the output of the mean weights.
+        :param action_std: (actions,) or (n_steps, n_envs, actions)
         :param message: The message at the rollout's first step. ``None`` is the prior.
         :return: The message at the next rollout's first step.
         """
         self.edges, self.gaussian_actions, self.restarts = edges, gaussian_actions, restarts
-        dtype = working_dtype(features, weight_std, action_std, beta)
+        self.beta, self.scale, self._layout = beta, scale, _layout(tuple(edges.tolist()), self.n_envs)
+        dtype = working_dtype(features, weight_std, action_std, beta, scale)
         if message is not None:
             dtype = th.promote_types(dtype, message.mean.dtype)
-        shape = ((len(edges) - 1) * self.n_envs, *weight_std.shape)
-        self.messages = Message(features.new_empty(shape, dtype=dtype), features.new_empty(*shape, shape[-1], dtype=dtype))
+        size, lengths = weight_std.shape[1], np.diff(edges)
+        span = math.inf if isinstance(beta, th.Tensor) else memory(beta, dtype)
+        rows = int(span) if span <= lengths.min() <= lengths.max() <= CHUNK_LENGTH and 2 * span < size else None
+        # A message from a rollout with a longer memory sets the form of those that are stored beside it.
+        stored_rows = rows if message is None or message.excess.shape[2] == rows else None
+        shape = (len(lengths) * self.n_envs, len(weight_std))
+        self.messages = Message(*(features.new_empty(*shape, *end, size, dtype=dtype) for end in ((), (stored_rows or size,))))
 
         means_by_block, excesses_by_block = (part.split(self.n_envs) for part in self.messages)
         first = Message(means_by_block[0], excesses_by_block[0])
-        first.mean[:], first.excess[:] = message or (0, 0)
+        first.mean[:], first.excess[:] = (0, 0) if message is None else message if stored_rows else message.dense()
         message = first
 
-        inputs, residuals = (x.transpose(0, 1).to(dtype) for x in (with_bias(features), gaussian_actions - means))
-        stds, restarts = (weight_std.to(dtype), action_std.to(dtype)), restarts.T
+        by_step = scaled_inputs(features, scale), gaussian_actions - means, action_std.expand_as(means)
+        inputs, residuals, action_std = (x.transpose(0, 1).to(dtype) for x in by_step)
+        weight_std, restarts = weight_std.to(dtype), restarts.T
         for block, (begin, end) in enumerate(itertools.pairwise(edges.tolist()), start=1):
             for start in range(begin, end, CHUNK_LENGTH):
                 steps = slice(start, min(start + CHUNK_LENGTH, end))
-                factors = factorize(inputs[:, steps], residuals[:, steps], restarts[:, steps], *stds, beta, *message)
+                noise = weight_std, action_std[:, steps], beta[steps].T if isinstance(beta, th.Tensor) else beta
+                factors = factorize(inputs[:, steps], residuals[:, steps], restarts[:, steps], *noise, *message)
                 self.log_probs[steps] = factors.marginal().log_prob().T.cpu().numpy()
-                is_stored = steps.stop == end and block < len(means_by_block)
-                message = factors.next_message(message, out=excesses_by_block[block] if is_stored else None)
-                if is_stored:
+                if steps.stop == end and block < len(means_by_block):
+                    message = factors.next_message(message, excesses_by_block[block], stored_rows)
                     means_by_block[block].copy_(message.mean)
+                else:
+                    message = factors.next_message(message, rows=rows)
         return message
+
+    @th.no_grad()
+    def evaluate_log_probs(self, policy: ActorCriticPolicy) -> None:
+        """Take ``log_probs`` from a policy, for which they are more than the Gaussian's, as with squashed actions."""
+        for chosen in np.arange(len(self._layout[0])).reshape(-1, self.n_envs):
+            times, envs, real = self._layout[:, chosen]
+            samples = self._get_blocks(chosen)
+            actions = samples.actions.long().flatten() if isinstance(self.action_space, spaces.Discrete) else samples.actions
+            log_probs = policy.evaluate_actions(samples.observations, actions)[1]
+            self.log_probs[times[real > 0], envs[real > 0]] = log_probs.cpu().numpy()
 
     def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
         """Yield every block once, in random minibatches of at most ``batch_size`` steps but at least one block."""
@@ -137,48 +157,54 @@ class CoherentRolloutBuffer(RolloutBuffer):
         if batch_size is not None and batch_size < n_steps:
             n_batches = math.ceil(len(order) / max(batch_size // np.diff(self.edges).max(), 1))
         unused = np.random.permutation(n_steps) if self.shuffle_critic_steps and n_batches > 1 else None
-        normalize = self.normalize_advantage and n_steps > 1
-        mean, std = (float(self.advantages.mean()), float(self.advantages.std(ddof=1))) if normalize else (0, 1)
+        moments = (
+            th.tensor([self.advantages.mean(), self.advantages.std(ddof=1)], device=self.device) if n_batches > 1 else None
+        )
         # Evenly, so that no gradient step rests on a few blocks that were left over.
         for chosen in np.array_split(order, n_batches) if n_batches > 1 else [order]:
             samples = self._get_blocks(chosen)
-            if normalize:
-                samples = samples._replace(advantages=(samples.advantages - mean) / (std + 1e-8))
+            if moments is not None:
+                samples = samples._replace(advantages=samples.advantages.as_subclass(Advantages))
+                samples.advantages.rollout = moments
             if unused is not None:
                 steps, unused = unused[: len(samples.returns)], unused[len(samples.returns) :]
-                critic = self._get_steps(*np.divmod(steps, self.n_envs))
-                blocks = samples.observations._replace(critic_observations=critic.observations)
-                samples = samples._replace(observations=blocks, returns=critic.returns, old_values=critic.old_values)
+                critic, history = self._get_steps(*np.divmod(steps, self.n_envs))
+                actions = critic.actions.long().flatten() if isinstance(self.action_space, spaces.Discrete) else critic.actions
+                samples.actions.history.critic = critic.observations, actions, history
+                samples = samples._replace(returns=critic.returns, old_values=critic.old_values)
             yield samples
 
-    def _get_steps(self, times: np.ndarray, envs: np.ndarray) -> Any:
+    def _get_steps(self, times: np.ndarray, envs: np.ndarray) -> tuple[Any, Blocks]:
+        """Return SB3's samples, and their history as single steps."""
         # SB3 indexes its flattened arrays with one array. A pair does the same for ours.
-        return self._get_samples((times, envs))  # type: ignore[arg-type]
+        samples = self._get_samples((times, envs))  # type: ignore[arg-type]
+        if not isinstance(self.action_space, spaces.Box):
+            return samples, Blocks(len(times), self.gaussian_actions[times, envs])
+        if self.gaussian_actions.dtype == th.float64:  # SB3 has rounded them.
+            samples = samples._replace(actions=self.to_torch(self.actions[times, envs]).double())
+        return samples, Blocks(len(times))
 
     def _get_blocks(self, chosen: np.ndarray) -> Any:
         assert self.messages is not None
-        times, envs, real = (part[chosen] for part in _layout(tuple(self.edges.tolist()), self.n_envs))
-        samples = self._get_steps(times[real], envs[real])
-        if len(self.edges) == 2 and len(chosen) == self.n_envs == 1:  # A2C's usual case, which needs no indexing
-            steps = th.arange(self.buffer_size, device=self.device)
-            whole = self.gaussian_actions.transpose(0, 1), self.restarts.T, *self.messages
-            return samples._replace(observations=Blocks(samples.observations, steps.unsqueeze(0), steps, *whole))
-        grid, which, rows, steps = (
-            th.from_numpy(index).to(self.device)
-            for index in (times * self.n_envs + envs, chosen, real.cumsum().reshape(real.shape) - 1, np.flatnonzero(real))
-        )
-        mean, excess = self.messages
+        times, envs, real = self._layout[:, chosen]
+        if real[:, -1].all():
+            samples, blocks = self._get_steps(times.ravel(), envs.ravel())
+        else:
+            samples, blocks = self._get_steps(times[real > 0], envs[real > 0])
+            blocks.rows, blocks.steps = self._index(real.cumsum().reshape(real.shape) - 1), self._index(np.flatnonzero(real))
+        grid, which, (mean, excess) = self._index(times * self.n_envs + envs), self._index(chosen), self.messages
         is_large = excess.nbytes > LARGE_MESSAGE * len(excess)
-        context = Blocks(
-            samples.observations,
-            rows,
-            steps,
-            gaussian_actions=self.gaussian_actions.flatten(0, 1)[grid],
-            restarts=self.restarts.take(grid),
-            message_mean=mean.index_select(0, which),
-            message_excess=[excess[index] for index in chosen] if is_large else excess.index_select(0, which),
+        blocks.message = (
+            mean.index_select(0, which),
+            [excess[i] for i in chosen] if is_large else excess.index_select(0, which),
         )
-        return samples._replace(observations=context)
+        blocks.restarts, blocks.beta = self.restarts.view(-1)[grid], self.beta
+        if self.scale is not None and isinstance(self.beta, th.Tensor):
+            blocks.beta, blocks.scale = self.beta.view(-1)[grid], self.scale.view(-1)[grid]
+        return samples._replace(actions=blocks.attach(samples.actions))
+
+    def _index(self, index: np.ndarray) -> th.Tensor:
+        return th.as_tensor(index, dtype=th.int64, device=self.device)
 
 
 class CoherentDictRolloutBuffer(CoherentRolloutBuffer, DictRolloutBuffer):

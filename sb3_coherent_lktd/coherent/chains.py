@@ -1,42 +1,53 @@
 """The weight chains that act: one kind for training, and one for ``predict``."""
 
+from typing import Any
+
 import numpy as np
 import torch as th
 
+from sb3_coherent_lktd.coherent.boldness import Boldness, bold_betas
 from sb3_coherent_lktd.core import chain
 
 
 class TrainingChain:
     """One chain for each environment, with a random stream that nothing else draws from.
 
-    :param device: Where the noise lives.
+    It is :mod:`..core.chain` in NumPy. The actions go there anyway, and on arrays this small it is several times as fast.
+
     :param seed: ``None`` takes one from torch's global generator.
     """
 
-    def __init__(self, device: th.device, seed: int | None) -> None:
-        self.generator = th.Generator(device)
-        self.noise: th.Tensor | None = None
-        self.seed(int(th.randint(2**62, ())) if seed is None else seed)
+    def __init__(self, n_envs: int, seed: int | None) -> None:
+        seed = int(th.randint(2**62, ())) if seed is None else seed
+        # Hashed with a tag, because the environments' streams start from this seed too.
+        self.generator = np.random.Generator(np.random.SFC64([seed, *b"chain"]))
+        self.boldness = Boldness(n_envs)
+        self.noise: np.ndarray | None = None
 
-    def seed(self, seed: int) -> None:
-        # Hashed, because the global generator has this seed too, and the noise would repeat the initial weights.
-        self.generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
-
-    @th.inference_mode()
     def step(
-        self, features: th.Tensor, weight_std: th.Tensor, action_std: th.Tensor, beta: float, restart: np.ndarray
-    ) -> th.Tensor:
-        """Advance the chains, and draw each action's distance from its mean.
+        self, features: np.ndarray, weight_std: np.ndarray, action_std: np.ndarray, beta: float, restart: np.ndarray
+    ) -> np.ndarray:
+        """Advance the chains (eq. 14), and draw each action's distance from its mean (eq. 4).
 
         :param features: (envs, features)
+        :param weight_std: (actions, size) or (envs, actions, size)
+        :param beta: That of the calm episodes.
         :param restart: (envs,), true where a new chain starts. At the first step they all must.
         :return: (envs, actions)
         """
-        if self.noise is None or len(self.noise) != len(features):
-            self.noise = features.new_zeros(len(features), *weight_std.shape)
-        restarts = th.as_tensor(restart, device=features.device) if restart.any() else None
-        self.noise = chain.advance(self.noise, beta, restarts, self.generator)
-        return chain.action_noise(features, self.noise, weight_std, action_std, self.generator)
+        n_actions, size = weight_std.shape[-2:]
+        fresh = self.generator.standard_normal((len(features), n_actions, size + 1), dtype=np.float32)
+        betas: Any = beta
+        if np.count_nonzero(restart | self.boldness.bold):
+            betas = np.where(restart, 1, bold_betas(self.boldness.bold, beta)).astype(np.float32)[:, None, None]
+        self.noise = (betas * (2 - betas)) ** 0.5 * fresh[..., :-1] + (0 if self.noise is None else (1 - betas) * self.noise)
+        weights = weight_std * self.noise
+        return (weights[..., :-1] @ features[..., None])[..., 0] + weights[..., -1] + action_std * fresh[..., -1]
+
+
+def weight_variance(features: np.ndarray, weight_std: np.ndarray) -> np.ndarray:
+    """Return the variance that the weights give each action (eq. 8), with the shapes of :meth:`TrainingChain.step`."""
+    return (weight_std[..., :-1] ** 2 @ features[..., None] ** 2)[..., 0] + weight_std[..., -1] ** 2
 
 
 def advance_state(
@@ -46,7 +57,7 @@ def advance_state(
 
     :return: (envs, actions, size), the weight noise for this step.
     """
-    shape, device = (n_envs, *weight_std.shape), weight_std.device
+    shape, device = (n_envs, *weight_std.shape[-2:]), weight_std.device
     restart = np.zeros(n_envs) if episode_start is None else np.ravel(episode_start)
     if len(restart) != n_envs:
         raise ValueError(f"`episode_start` has {len(restart)} entries for {n_envs} observations.")

@@ -6,11 +6,13 @@ import itertools
 import tempfile
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
@@ -19,21 +21,19 @@ from sb3_coherent_lktd.coherent import policies, sac_policies
 from sb3_coherent_lktd.coherent.actions import first_choices
 from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer
 
-if TYPE_CHECKING:
-    from sb3_coherent_lktd.coherent.algorithm import CoherentAlgorithm
-
 Model = TypeVar("Model", bound=BaseAlgorithm)
-Coherent = TypeVar("Coherent", bound="CoherentAlgorithm")
 
 _NOISE = {"log_std", "weight_log_std"}
 _BUFFER_ARGUMENTS = {"buffer_size", "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage", "n_steps"}
+_SDE_OFF = {"use_sde": False, "sde_sample_freq": -1, "use_sde_at_warmup": False}
 _PROGRESS = ("num_timesteps", "_n_updates", "_current_progress_remaining")
 
 
-def from_plain(cls: type[Coherent], plain: Any, env: GymEnv | str | None, changes: dict[str, Any]) -> Coherent:
+def from_plain(cls: Any, plain: Any, env: GymEnv | str | None, changes: dict[str, Any]) -> Any:
     if not isinstance(plain, cls.plain_class) or isinstance(plain, cls):
         raise ValueError(f"`model` must be a stock {cls.plain_class.__name__}, but got a {type(plain).__name__}.")
-    changes = {"env": plain.env if env is None else env, "use_sde": False, "sde_sample_freq": -1} | changes
+    sde_off = {name: off for name, off in _SDE_OFF.items() if name in inspect.signature(cls.plain_class).parameters}
+    changes = {"env": plain.env if env is None else env} | sde_off | changes
     model = (_from_off_policy if isinstance(plain, OffPolicyAlgorithm) else _from_on_policy)(cls, plain, changes)
     if getattr(plain.get_vec_normalize_env(), "norm_obs", False) and model.get_vec_normalize_env() is None:
         warnings.warn("`model` was trained on observations from VecNormalize, but `env` has no such wrapper.", stacklevel=3)
@@ -41,22 +41,20 @@ def from_plain(cls: type[Coherent], plain: Any, env: GymEnv | str | None, change
     return model
 
 
-def to_plain(model: "CoherentAlgorithm", changes: dict[str, Any]) -> BaseAlgorithm:
+def to_plain(model: Any, changes: dict[str, Any]) -> BaseAlgorithm:
     # Exporting from a callback must not change the course of the run.
     with th.random.fork_rng(devices=[]), th.no_grad():
         return (_to_off_policy if isinstance(model, OffPolicyAlgorithm) else _to_on_policy)(model, changes)
 
 
-def _from_on_policy(cls: type[Coherent], plain: Any, changes: dict[str, Any]) -> Coherent:
-    if plain.policy.squash_output:
-        raise ValueError("A model with `squash_output=True` cannot be converted: coherent policies clip their actions.")
+def _from_on_policy(cls: Any, plain: Any, changes: dict[str, Any]) -> Any:
     # gSDE's `log_std` belongs to its weights, not to the actions.
     keep_noise = not plain.use_sde and not _sets_action_noise(changes)
-    model = _convert(cls, plain, [*policies.SDE_DEFAULTS, *([] if keep_noise else ["log_std_init"])], changes)
+    model = _convert(cls, plain, [*policies.SDE_DEFAULTS, "squash_output", *([] if keep_noise else ["log_std_init"])], changes)
     if keep_noise and hasattr(plain.policy, "log_std"):
         with th.no_grad():
-            model._actor.log_std.copy_(plain.policy.log_std)
-            model._actor.weight_log_std.copy_(model._actor.initial_weight_log_std())
+            model.policy.log_std.copy_(plain.policy.log_std)
+            model.policy.weight_log_std.copy_(model.policy.initial_weight_log_std())
     return model
 
 
@@ -67,11 +65,10 @@ def _to_on_policy(model: Any, changes: dict[str, Any]) -> BaseAlgorithm:
     return plain
 
 
-def _from_off_policy(cls: type[Coherent], plain: Any, changes: dict[str, Any]) -> Coherent:
-    # A stock actor clips its mean only with gSDE.
-    clipping = {"clip_mean": plain.actor.clip_mean} if plain.use_sde else {}
-    changes = {"use_sde_at_warmup": False, **changes, "policy_kwargs": clipping | (changes.get("policy_kwargs") or {})}
-    model: Any = _convert(cls, plain, [*sac_policies.SDE_DEFAULTS, "clip_mean"], changes)
+def _from_off_policy(cls: Any, plain: Any, changes: dict[str, Any]) -> Any:
+    if plain.use_sde:  # A stock actor clips its mean only with gSDE.
+        changes["policy_kwargs"] = {"clip_mean": plain.actor.clip_mean} | (changes.get("policy_kwargs") or {})
+    model = _convert(cls, plain, [*sac_policies.SDE_DEFAULTS, "clip_mean"], changes)
     if plain.replay_buffer.size() and not changes.keys() & _BUFFER_ARGUMENTS:
         with tempfile.TemporaryDirectory() as folder:  # Loading knows about HER and about other numbers of environments.
             plain.save_replay_buffer(path := Path(folder, "buffer.pkl"))
@@ -84,6 +81,10 @@ def _from_off_policy(cls: type[Coherent], plain: Any, changes: dict[str, Any]) -
 
 def _to_off_policy(model: Any, changes: dict[str, Any]) -> BaseAlgorithm:
     actor = model.actor
+    if hasattr(model, "action_noise_std"):  # TD3 explores with independent noise of the same size.
+        zeros = np.zeros(model.action_space.shape)
+        changes = {"action_noise": NormalActionNoise(zeros, zeros + model.action_noise_std)} | changes
+        return _convert(model.plain_class, model, [*policies.POLICY_ARGUMENTS], changes)
     changes = {"use_sde": actor.clip_mean > 0} | changes
     if changes["use_sde"]:
         changes["policy_kwargs"] = {"clip_mean": actor.clip_mean} | (changes.get("policy_kwargs") or {})
@@ -134,6 +135,8 @@ def _off_policy_arguments(source: OffPolicyAlgorithm) -> dict[str, Any]:
 
 def _convert(cls: type[Model], source: Any, dropped: list[str], changes: dict[str, Any]) -> Model:
     """Build a ``cls`` with the settings of ``source``, and all of its weights but the noise. Nothing is seeded."""
+    if source.policy.squash_output and not isinstance(source, OffPolicyAlgorithm):
+        raise ValueError("A model with `squash_output=True` cannot be converted: SB3 has that with gSDE only.")
     if any(first_choices(source.action_space)):
         raise ValueError(f"Stock policies ignore the `start` of {source.action_space}, so the actions would change.")
     arguments = _arguments(cls, source, dropped, changes)

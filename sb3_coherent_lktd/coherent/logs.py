@@ -31,18 +31,21 @@ class ExplorationLog:
         coherent_variance: np.ndarray,
         action_variance: np.ndarray,
         episode_starts: np.ndarray,
+        bold: np.ndarray | bool = False,
     ) -> None:
         """Add consecutive steps.
 
         :param actions: (steps, envs, actions), not yet clipped.
         :param noise: (steps, envs, actions), the Gaussian's distance from its mean.
         :param coherent_variance: (steps, envs, actions), the variance that comes from the weights.
-        :param action_variance: (actions,), the independent variance.
+        :param action_variance: (actions,) or (steps, envs, actions), the independent variance.
         :param episode_starts: (steps, envs). A pair of steps counts only within an episode.
+        :param bold: (steps, envs)
         """
         variance = coherent_variance + action_variance
         self._sums["steps"] += variance.size
         self._sums["share"] += float((coherent_variance / variance).sum())
+        self._sums["bold"] += np.count_nonzero(bold) * noise.shape[2]
 
         # Each step's standardized noise and its action, after those of the step before these
         steps = np.empty((len(noise) + 1, noise.shape[1], 2, noise.shape[2]))
@@ -64,6 +67,7 @@ class ExplorationLog:
         logger.record("rollout/action_std", float(action_std.sum()) / action_std.size)
         if self._sums["steps"] > 0:
             logger.record("rollout/coherent_share", self._sums["share"] / self._sums["steps"])
+            logger.record("rollout/bold_share", self._sums["bold"] / self._sums["steps"])
         if self._sums["square"] > 0:
             logger.record("rollout/noise_autocorrelation", self._sums["product"] / self._sums["square"])
         if self._sums["pairs"] > 0 and self._range is not None:

@@ -1,8 +1,8 @@
-"""What :class:`CoherentSAC` and :class:`CoherentTQC` add to their parents."""
+"""What :class:`CoherentSAC`, :class:`CoherentTQC` and :class:`CoherentTD3` add to their parents."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -13,9 +13,13 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_coherent_lktd.coherent.algorithm import CoherentAlgorithm
+from sb3_coherent_lktd.coherent.chains import weight_variance
+from sb3_coherent_lktd.coherent.overrides import enclose, is_stock
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
-from sb3_coherent_lktd.core.chain import coherent_variance
+
+#: The least standard deviation, before tanh, of a bold episode's noise. Training may have left next to none.
+BOLD_STD = 1.0
 
 
 class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
@@ -24,14 +28,16 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
     It comes before the SB3 algorithm in a class's bases.
     """
 
+    _noise_optimizer: ClassVar[str | None] = "actor.optimizer"
+
+    actor: Any
     critic: Any
-    ent_coef_optimizer: th.optim.Adam | None
 
     #: The observations that the last step led to, and where that step ended an episode.
     #: The chains go on only if the next action is for those observations, which it is not after a reset.
     _last_step: tuple[Any, np.ndarray] | None = None
     _chain_acted = False
-    _updated = False
+    _updates_at_last_step = 0
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -43,35 +49,65 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        self._actor.has_chain = True
+        enclose(self, "_sample_action", self._act)
 
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
-        if self.use_sde_at_warmup:
-            checks.refuse("use_sde_at_warmup", self.use_sde_at_warmup, "False. `learning_starts`=0 acts coherently at once")
+    def _start_chain(self, seed: int | None) -> None:
+        super()._start_chain(seed)
+        self._last_step = None
+
+    def _read_settings(self) -> None:
+        if self.use_sde_at_warmup and not (self.use_sde or self._saved_header.get("use_sde_at_warmup")):
+            checks.refuse("use_sde_at_warmup", True, "False without `use_sde`. `learning_starts`=0 acts coherently at once")
+        super()._read_settings()
+
+    def _read_sde(self) -> list[str]:
+        read = super()._read_sde()
+        self.policy_kwargs.pop("log_std_init", None)
+        self.policy_kwargs.update(use_sde=False, clip_mean=self.policy_kwargs.get("clip_mean", 2.0))
+        return read + ["`use_sde_at_warmup` lets the chain act in the warm-up."] * self.use_sde_at_warmup
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        self._update_policy_settings()
+        return self._act(super()._sample_action, 0 if self.use_sde_at_warmup else learning_starts, action_noise, n_envs)
+
+    def _act(self, choose: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Let the chain give the noise while a method chooses the environments' actions."""
+        layer, boldness = self.policy.layer, self._chain.boldness
+        if layer.is_acting:
+            return choose(*args, **kwargs)
         last_step, self._last_step = self._last_step, None
-        episode_starts = last_step[1] if last_step and last_step[0] is self._last_obs else np.ones(n_envs, dtype=bool)
-        restarts = episode_starts | (self.restart_on_update and self._updated)
-        drawn: list[th.Tensor] = []
+        episode_starts = last_step[1] if last_step and last_step[0] is self._last_obs else np.ones(self.n_envs, dtype=bool)
+        restarts = boldness.restarts(episode_starts) | (
+            self.restart_on_update and self._n_updates != self._updates_at_last_step
+        )
+        drawn: list[np.ndarray] = []
 
-        def draw(features: th.Tensor, weight_std: th.Tensor, action_std: th.Tensor) -> th.Tensor:
-            noise = self._chain.step(features, weight_std, action_std, self._actor.beta, restarts)
-            drawn[:] = noise, coherent_variance(features, weight_std), action_std.square()
-            return noise
+        def draw(*tensors: th.Tensor) -> th.Tensor:
+            mean, features, weight_std, action_std = (tensor.numpy(force=True) for tensor in tensors)
+            variance = weight_variance(features, weight_std)
+            scale = np.where(boldness.bold[:, None], self._bold_scale(np.sqrt(variance)), 1)
+            noise = self._chain.step(features, scale[..., None] * weight_std, action_std, layer.beta, restarts)
+            drawn[:] = noise, variance * scale**2, action_std**2
+            self._adapt_noise(mean, variance)
+            return th.from_numpy(noise).to(tensors[0])
 
-        with self._actor.acting(draw):
-            actions, buffer_actions = super()._sample_action(learning_starts, action_noise, n_envs)
+        with layer.acting(draw):
+            actions, buffer_actions = choose(*args, **kwargs)
         checks.check_finite("action", actions)
-        self._chain_acted, self._updated = bool(drawn), False
+        self._chain_acted, self._updates_at_last_step = bool(drawn), self._n_updates
         if drawn:  # The warm-up's actions are uniform.
-            noise, coherent, independent = (part.cpu().numpy()[None] for part in drawn)
-            self._exploration_log.update(actions.reshape(noise.shape), noise, coherent, independent, episode_starts[None])
+            noise, coherent, independent = (part[None] for part in drawn)
+            taken = actions.reshape(noise.shape)
+            self._exploration_log.update(taken, noise, coherent, independent, episode_starts[None], boldness.bold)
         return actions, buffer_actions
+
+    def _bold_scale(self, calm_std: np.ndarray) -> np.ndarray:
+        """Return a bold episode's factor on the weight noise, given the standard deviation that it causes in a calm one."""
+        return np.maximum(BOLD_STD / calm_std, 1)
+
+    def _adapt_noise(self, mean: np.ndarray, calm_variance: np.ndarray) -> None:
+        """Take each step's Gaussians, in an algorithm whose loss does not set the noise's size."""
 
     def _store_transition(
         self,
@@ -83,23 +119,22 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
         infos: list[dict[str, Any]],
     ) -> None:
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        self._follow_episodes(self.policy.unscale_action(buffer_action), reward, dones, infos)
         if self._chain_acted:
             self._last_step = self._last_obs, np.array(dones, dtype=bool)
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        self._updated = True
-        optimizers = self.ent_coef_optimizer, self.critic.optimizer, self._actor.optimizer
-        with self._checking_gradients(*optimizers), self._sparing_critic_gradients():
-            super().train(gradient_steps, batch_size)
+        self._guard_optimizers()
+        train = super().train
+        with self._sparing_critic_gradients() if is_stock(train) else contextlib.nullcontext():
+            train(gradient_steps, batch_size)
 
     @contextlib.contextmanager
     def _sparing_critic_gradients(self) -> Iterator[None]:
         """The actor's loss passes through the critics, and SB3 computes their weights' gradients only to discard them."""
-        critic, actor = self.critic.optimizer, self._actor.optimizer
-        own = {id(item) for group in actor.param_groups for item in group["params"]}
-        weights = [
-            item for group in critic.param_groups for item in group["params"] if item.requires_grad and id(item) not in own
-        ]
+        critic, actor = self.critic.optimizer, self.actor.optimizer
+        own = {item for group in actor.param_groups for item in group["params"]}
+        weights = [item for group in critic.param_groups for item in group["params"] if item.requires_grad and item not in own]
 
         def require(required: bool) -> None:
             for weight in weights:
@@ -109,18 +144,21 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
             weights.clear()  # With a frozen actor, its loss would be left with no gradient at all.
         try:
             with (
-                critic.register_step_post_hook(lambda *_: require(False)),
+                critic.register_step_post_hook(lambda *_: require(not self._actor_steps_next())),
                 actor.register_step_post_hook(lambda *_: require(True)),
             ):
                 yield
         finally:
             require(True)
 
+    def _actor_steps_next(self) -> bool:
+        return True
+
     def dump_logs(self) -> None:
-        stds = (log_std.detach().exp().cpu().numpy() for log_std in (self._actor.weight_log_std, self._actor.log_std))
+        stds = (log_std.detach().exp().cpu().numpy() for log_std in (self._noise.weight_log_std, self._noise.log_std))
         self._exploration_log.record(self.logger, *stds)
         self._exploration_log.clear()
         super().dump_logs()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_last_step", "_chain_acted", "_updated"]
+        return [*super()._excluded_save_params(), "_last_step", "_chain_acted", "_updates_at_last_step", "_sample_action"]

@@ -1,9 +1,12 @@
 """What :class:`CoherentPPO` and :class:`CoherentA2C` add to their parents."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -16,14 +19,19 @@ from sb3_coherent_lktd.coherent.actions import gaussian_size
 from sb3_coherent_lktd.coherent.algorithm import CoherentAlgorithm
 from sb3_coherent_lktd.coherent.buffers import CoherentDictRolloutBuffer, CoherentRolloutBuffer, block_edges
 from sb3_coherent_lktd.coherent.collector import RolloutCollector
+from sb3_coherent_lktd.coherent.overrides import enclose, is_stock
 from sb3_coherent_lktd.coherent.policies import (
     CoherentActorCriticCnnPolicy,
     CoherentActorCriticPolicy,
     CoherentMultiInputActorCriticPolicy,
-    resolve_log_std_init,
 )
+from sb3_coherent_lktd.coherent.settings import OnPolicySettings
 from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.core.filter import Message
+
+#: With this many blocks in a minibatch, single steps for the critic are not worth a second pass through a shared network.
+MANY_BLOCKS = 8
 
 
 class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
@@ -38,38 +46,29 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
         "CnnPolicy": CoherentActorCriticCnnPolicy,
         "MultiInputPolicy": CoherentMultiInputActorCriticPolicy,
     }
-    _own_arguments = CoherentAlgorithm._own_arguments | {
-        "sequence_length": checks.optional(checks.count),
-        "max_storage_mb": checks.positive,
-    }
+    settings_class = OnPolicySettings
+    _noise_optimizer = "policy.optimizer"
 
     policy: CoherentActorCriticPolicy
     rollout_buffer: CoherentRolloutBuffer
-    sequence_length: int | None
-    max_storage_mb: float
 
-    def _init_coherent(self, setup_model: bool, **arguments: Any) -> None:
-        super()._init_coherent(False, **arguments)
-        resolve_log_std_init(self.action_std_init, self.policy_kwargs.get("log_std_init"))  # refuses a conflict
-        if setup_model:
-            self._setup_model()
+    sequence_length = View()
+    max_storage_mb = View()
+    _is_collecting = False
 
     def _setup_model(self) -> None:
         super()._setup_model()
         self._check_storage(self.n_envs)
-        # Different steps for the actor and the critic would run a network that they share twice.
-        shared_network = self.policy.share_features_extractor and list(self.policy.features_extractor.parameters())
-        self.rollout_buffer.shuffle_critic_steps = not shared_network
+        enclose(self, "collect_rollouts", self._collect)
+
+    def _start_chain(self, seed: int | None) -> None:
+        super()._start_chain(seed)
         self._message: Message | None = None
 
-    def _all_policy_kwargs(self) -> dict[str, Any]:
-        arguments = super()._all_policy_kwargs()
-        if self.action_std_init is not None:
-            arguments.pop("log_std_init", None)
-        return arguments
-
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
+    def _read_settings(self) -> None:
+        if self.policy_kwargs.get("squash_output") and not self.use_sde and self._loaded_format is None:
+            checks.refuse("squash_output", True, "False without `use_sde`, as in SB3")
+        super()._read_settings()
         buffer_class = CoherentDictRolloutBuffer if isinstance(self.observation_space, spaces.Dict) else CoherentRolloutBuffer
         if self.rollout_buffer_class is None or self.rollout_buffer_class in (RolloutBuffer, DictRolloutBuffer):
             self.rollout_buffer_class = buffer_class
@@ -98,23 +97,31 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
             self._check_storage(env.num_envs)
             self.n_envs = self.rollout_buffer.n_envs = env.num_envs
             self.rollout_buffer.reset()
-            self._message, force_reset = None, True
+            force_reset = True
         super().set_env(env, force_reset)
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
-        assert isinstance(rollout_buffer, CoherentRolloutBuffer)
-        self._update_policy_settings()
+        return self._collect(super().collect_rollouts, env, callback, rollout_buffer, n_rollout_steps)
+
+    def _collect(
+        self, loop: Callable[..., bool], env: VecEnv, callback: BaseCallback, rollout_buffer: Any, *args: Any, **kwargs: Any
+    ) -> bool:
+        """Run a collection loop with a :class:`RolloutCollector` as its callback."""
+        if self._is_collecting:
+            return loop(env, callback, rollout_buffer, *args, **kwargs)
         # A rollout that stops early moves the chains on but not the message, so the next one has to start afresh.
-        message, self._message = self._message, None
-        collector = RolloutCollector(
-            callback, self.policy, rollout_buffer, self._chain, self._exploration_log, self._block_edges(), message
-        )
+        collector = RolloutCollector(callback, rollout_buffer, self._block_edges(), self._message)
         collector.init_callback(self)
-        with collector.acting():
-            complete = super().collect_rollouts(env, collector, rollout_buffer, n_rollout_steps)
-        if complete and not self.restart_on_update:
+        self._message, self._is_collecting = None, True
+        try:
+            complete = loop(env, collector, rollout_buffer, *args, **kwargs)
+        finally:
+            self._is_collecting = False
+            self.policy.action_dist.draw = None
+            collector.locals.clear()  # They refer back to it, which would keep its message alive for many rollouts.
+        if rollout_buffer.messages is not None and not self.restart_on_update:
             self._message = collector.message
         return complete
 
@@ -123,8 +130,20 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
         errors = (self.rollout_buffer.returns - self.rollout_buffer.values).ravel()
         with np.errstate(over="ignore"):
             checks.check_finite("value loss", float(errors @ errors))
-        with self.policy.shortcuts(), self._checking_gradients(self.policy.optimizer, clipped=True):
-            super().train()
+        self._guard_optimizers()
+        train = super().train
+        # A user's loop may pair a minibatch's returns with its observations.
+        shuffles = is_stock(train) and self._critic_needs_single_steps()
+        with self.rollout_buffer.shuffling_critic_steps() if shuffles else contextlib.nullcontext():
+            train()
+
+    def _critic_needs_single_steps(self) -> bool:
+        if not isinstance(self, PPO):
+            return False
+        shares_network = self.policy.share_features_extractor and any(
+            True for _ in self.policy.features_extractor.parameters()
+        )
+        return not shares_network or self.batch_size < MANY_BLOCKS * self._block_edges()[1]
 
     def dump_logs(self, iteration: int = 0) -> None:
         super().dump_logs(iteration)
@@ -134,4 +153,4 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
         super()._maybe_recommend_cpu(mlp_class_name)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_message"]
+        return [*super()._excluded_save_params(), "_message", "_is_collecting", "collect_rollouts"]

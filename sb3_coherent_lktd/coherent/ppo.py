@@ -16,14 +16,16 @@ SelfCoherentPPO = TypeVar("SelfCoherentPPO", bound="CoherentPPO")
 class CoherentPPO(CoherentOnPolicyAlgorithm, PPO):
     """Algorithm 2 of *Deep Coherent Exploration for Continuous Control*.
 
-    It takes every argument of SB3's ``PPO`` except those of gSDE, and the keyword-only ones below.
-    ``sequence_length=None, restart_on_update=True, learn_noise_features=True`` is the paper's algorithm.
+    It takes every argument of SB3's ``PPO``, and the keyword-only ones below.
+    ``beta=0.01, sequence_length=None, restart_on_update=True, learn_noise_features=True`` is the paper's algorithm.
 
-    :param beta: How fast the last layer's weights drift, in [0, 1] (default 0.01).
-        0 holds them for a whole episode, and 1 draws them afresh at each step.
+    :param beta: How fast the last layer's weights drift, in [0, 1]. 0 holds them for a whole episode, and 1 draws them
+        afresh at each step. By default 0.7 with ``adaptive_noise``, and 0.01 without.
+    :param adaptive_noise: Whether an episode whose rewards tell nothing is followed by one with large, lasting noise.
+        By default it is on, unless ``beta`` or ``weight_std_init`` is given.
     :param weight_std_init: Starting standard deviation of every weight in the last layer, and of its bias.
         By default it follows the action noise and the layer's width.
-    :param action_std_init: Starting standard deviation of the independent action noise (default 0.6).
+    :param action_std_init: Starting standard deviation of the independent action noise (default 0.8).
         ``log_std_init`` in ``policy_kwargs`` sets the same thing.
     :param learn_action_std: Whether the independent noise is trained (default ``True``).
     :param learn_noise_features: Whether gradients reach the features through the noise's covariance
@@ -67,6 +69,7 @@ class CoherentPPO(CoherentOnPolicyAlgorithm, PPO):
         _init_setup_model: bool = True,
         *,
         beta: float | None = None,
+        adaptive_noise: bool | None = None,
         weight_std_init: float | None = None,
         action_std_init: float | None = None,
         learn_action_std: bool | None = None,
@@ -76,56 +79,7 @@ class CoherentPPO(CoherentOnPolicyAlgorithm, PPO):
         sequence_length: int | None = 32,
         max_storage_mb: float = 4096,
     ) -> None:
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            batch_size=batch_size,
-            n_epochs=n_epochs,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            clip_range=clip_range,
-            clip_range_vf=clip_range_vf,
-            normalize_advantage=normalize_advantage,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            target_kl=target_kl,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            policy_kwargs=dict(policy_kwargs or {}),
-            _init_setup_model=False,
-        )
-        self._init_coherent(
-            _init_setup_model,
-            use_sde=use_sde,
-            beta=beta,
-            weight_std_init=weight_std_init,
-            action_std_init=action_std_init,
-            learn_action_std=learn_action_std,
-            learn_noise_features=learn_noise_features,
-            noise_lr_scale=noise_lr_scale,
-            restart_on_update=restart_on_update,
-            sequence_length=sequence_length,
-            max_storage_mb=max_storage_mb,
-        )
-
-    def train(self) -> None:
-        # SB3 normalizes each minibatch. Centring a few blocks on their own mean would take away the credit for
-        # a whole stretch of good actions, which is what coherent noise produces, so the buffer uses the rollout's.
-        normalize = self.rollout_buffer.normalize_advantage = self.normalize_advantage
-        self.normalize_advantage = False
-        try:
-            super().train()
-        finally:
-            self.normalize_advantage = normalize
+        self._construct(super().__init__, locals())
 
     def learn(
         self: SelfCoherentPPO,

@@ -19,10 +19,13 @@ class CoherentSAC(CoherentOffPolicyAlgorithm, SAC):
     """Algorithm 3 of *Deep Coherent Exploration for Continuous Control*.
 
     It acts with a last layer that drifts along a Markov chain, and trains the chain's stationary marginal.
-    It takes every argument of SB3's ``SAC`` except those of gSDE, and the keyword-only ones below.
-    The first five may also be given in ``policy_kwargs``, and ``None`` selects their default.
+    It takes every argument of SB3's ``SAC``, and the keyword-only ones below.
+    The first six may also be given in ``policy_kwargs``, and ``None`` selects their default.
 
-    :param beta: β in [0, 1], by default 0.01. 0 holds the sampled weights for an episode, 1 draws them afresh each step.
+    :param beta: β in [0, 1]. 0 holds the sampled weights for an episode, and 1 draws them afresh at each step.
+        By default 0.7 with ``adaptive_noise``, and 0.01 without.
+    :param adaptive_noise: Whether an episode whose rewards tell nothing is followed by one with large, lasting noise.
+        By default it is on, unless ``beta`` or ``weight_std_init`` is given.
     :param weight_std_init: Starting standard deviation of the last layer's weights and bias.
     :param action_std_init: Standard deviation of the independent action noise, before tanh. By default 0.03.
     :param learn_action_std: Whether that is trained, by default not. The objective sees only the sum of the two
@@ -71,6 +74,7 @@ class CoherentSAC(CoherentOffPolicyAlgorithm, SAC):
         _init_setup_model: bool = True,
         *,
         beta: float | None = None,
+        adaptive_noise: bool | None = None,
         weight_std_init: float | None = None,
         action_std_init: float | None = None,
         learn_action_std: bool | None = None,
@@ -78,46 +82,7 @@ class CoherentSAC(CoherentOffPolicyAlgorithm, SAC):
         noise_lr_scale: float = 1.0,
         restart_on_update: bool = False,
     ) -> None:
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=train_freq,
-            gradient_steps=gradient_steps,
-            action_noise=action_noise,
-            replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=replay_buffer_kwargs,
-            optimize_memory_usage=optimize_memory_usage,
-            n_steps=n_steps,
-            ent_coef=ent_coef,
-            target_update_interval=target_update_interval,
-            target_entropy=target_entropy,
-            use_sde=use_sde or (policy_kwargs or {}).get("use_sde", False),  # SB3 overwrites the latter
-            sde_sample_freq=sde_sample_freq,
-            use_sde_at_warmup=use_sde_at_warmup,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=dict(policy_kwargs or {}),
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-        )
-        self._init_coherent(
-            _init_setup_model,
-            beta=beta,
-            weight_std_init=weight_std_init,
-            action_std_init=action_std_init,
-            learn_action_std=learn_action_std,
-            learn_noise_features=learn_noise_features,
-            noise_lr_scale=noise_lr_scale,
-            restart_on_update=restart_on_update,
-        )
+        self._construct(super().__init__, locals())
 
     def learn(
         self: SelfCoherentSAC,

@@ -18,7 +18,7 @@ SelfCoherentTQC = TypeVar("SelfCoherentTQC", bound="CoherentTQC")
 class CoherentTQC(CoherentOffPolicyAlgorithm, TQC):
     """sb3-contrib's ``TQC`` with the actor and the exploration of :class:`CoherentSAC`.
 
-    It takes every argument of ``TQC`` except those of gSDE, and the keyword-only ones of :class:`CoherentSAC`.
+    It takes every argument of ``TQC``, and the keyword-only ones of :class:`CoherentSAC`.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -61,6 +61,7 @@ class CoherentTQC(CoherentOffPolicyAlgorithm, TQC):
         _init_setup_model: bool = True,
         *,
         beta: float | None = None,
+        adaptive_noise: bool | None = None,
         weight_std_init: float | None = None,
         action_std_init: float | None = None,
         learn_action_std: bool | None = None,
@@ -68,47 +69,7 @@ class CoherentTQC(CoherentOffPolicyAlgorithm, TQC):
         noise_lr_scale: float = 1.0,
         restart_on_update: bool = False,
     ) -> None:
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=train_freq,
-            gradient_steps=gradient_steps,
-            action_noise=action_noise,
-            replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=replay_buffer_kwargs,
-            optimize_memory_usage=optimize_memory_usage,
-            n_steps=n_steps,
-            ent_coef=ent_coef,
-            target_update_interval=target_update_interval,
-            target_entropy=target_entropy,
-            top_quantiles_to_drop_per_net=top_quantiles_to_drop_per_net,
-            use_sde=use_sde or (policy_kwargs or {}).get("use_sde", False),  # SB3 overwrites the latter
-            sde_sample_freq=sde_sample_freq,
-            use_sde_at_warmup=use_sde_at_warmup,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=dict(policy_kwargs or {}),
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-        )
-        self._init_coherent(
-            _init_setup_model,
-            beta=beta,
-            weight_std_init=weight_std_init,
-            action_std_init=action_std_init,
-            learn_action_std=learn_action_std,
-            learn_noise_features=learn_noise_features,
-            noise_lr_scale=noise_lr_scale,
-            restart_on_update=restart_on_update,
-        )
+        self._construct(super().__init__, locals())
 
     def learn(
         self: SelfCoherentTQC,

@@ -37,8 +37,8 @@ def action_noise(
 
     :param features: (envs, features)
     :param noise: (envs, actions, size), the state of the chain.
-    :param weight_std: (actions, size), the paper's Λ^-1/2.
-    :param action_std: (actions,), the paper's Λa^-1/2.
+    :param weight_std: (actions, size) or (envs, actions, size), the paper's Λ^-1/2.
+    :param action_std: (actions,) or (envs, actions), the paper's Λa^-1/2.
     :return: (envs, actions)
     """
     coherent = (weight_std * noise).mul_(with_bias(features).unsqueeze(1)).sum(2)

@@ -19,17 +19,23 @@ from sb3_coherent_lktd.core.chain import coherent_variance, with_bias
 CHUNK_LENGTH = 64
 
 #: The :func:`conditioning` above which the filter works in float64. ``scripts/measure_precision.py`` measures it.
-#: At the default beta the conditioning stays below 51, whatever the noise.
+#: With a beta of 0.01 or more the conditioning stays below 51, whatever the noise.
 FLOAT32_CONDITIONING = 60.0
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_ENTROPY = 0.5 + _LOG_SQRT_2PI  # of a standard normal
 
 
 class Message(NamedTuple):
     """The forward message (eq. 15): before a step's action is seen, its weight noise is N(mean, I + excess)."""
 
     mean: Tensor  # (sequences, actions, size)
-    excess: Tensor  # (sequences, actions, size, size)
+    #: (sequences, actions, size, size). With fewer rows than columns it is a G that stands for -GᵀG: see :func:`memory`.
+    excess: Tensor
+
+    def dense(self) -> "Message":
+        is_dense = self.excess.shape[-2] == self.excess.shape[-1]
+        return self if is_dense else Message(self.mean, -self.excess.mT @ self.excess)
 
 
 class Marginal(NamedTuple):
@@ -40,11 +46,16 @@ class Marginal(NamedTuple):
 
     def log_prob(self) -> Tensor:
         """(sequences, steps)"""
-        return -(0.5 * self.innovation.square() + self.std.log() + _LOG_SQRT_2PI).sum(-1)
+        return self.by_action()[0].sum(-1)
 
     def entropy(self) -> Tensor:
         """(sequences, steps)"""
-        return (self.std.log() + (0.5 + _LOG_SQRT_2PI)).sum(-1)
+        return self.by_action()[1].sum(-1)
+
+    def by_action(self) -> tuple[Tensor, Tensor]:
+        """Return the log-probability and the entropy of each dimension, (sequences, steps, actions)."""
+        log_std = self.std.log()
+        return th.addcmul(-_LOG_SQRT_2PI - log_std, self.innovation, self.innovation, value=-0.5), log_std + _ENTROPY
 
 
 class Factors(NamedTuple):
@@ -61,17 +72,29 @@ class Factors(NamedTuple):
     def marginal(self) -> Marginal:
         return Marginal(self.innovation.squeeze(-1).mT, self.factor.diagonal(dim1=-2, dim2=-1).mT)
 
-    def next_message(self, message: Message, out: Tensor | None = None) -> Message:
+    def next_message(self, message: Message, out: Tensor | None = None, rows: int | None = None) -> Message:
         """Condition the noise of the step after the last on the actions.
 
         :param out: Where to write its excess, if no gradient is needed.
+        :param rows: The chain's :func:`memory`, if the excess is to be a G.
         """
         kept = self.left[:, :, -1:]
         cross = th.addcmul(self.correlation[..., :-1, -1:] * self.loadings, kept, self.excess)
         gain = th.linalg.solve_triangular(self.factor, cross, upper=False)
-        excess = th.mul(message.excess, kept.square(), out=out)
-        excess.flatten(0, 1).baddbmm_(gain.flatten(0, 1).mT, gain.flatten(0, 1), alpha=-1)
+        if rows is not None:
+            excess = gain[:, :, -rows:] if out is None else out.copy_(gain[:, :, -rows:])
+        else:
+            excess = th.mul(message.dense().excess, kept.square(), out=out)
+            excess.flatten(0, 1).baddbmm_(gain.flatten(0, 1).mT, gain.flatten(0, 1), alpha=-1)
         return Message(th.addcmul((self.innovation.mT @ gain).squeeze(2), kept.squeeze(2), message.mean), excess)
+
+
+def memory(beta: float, dtype: th.dtype) -> float:
+    """Return the number of steps after which an action's part in the excess, (1 - β)^(2 steps), is lost in rounding.
+
+    Each step subtracts one outer product from the excess, so a fast chain needs only the last few vectors.
+    """
+    return math.inf if 1 - beta == 1 else math.ceil(math.log(th.finfo(dtype).eps) / math.log(max((1 - beta) ** 2, 1e-300)))
 
 
 @th.no_grad()
@@ -84,8 +107,12 @@ def conditioning(features: Tensor, weight_std: Tensor, action_std: Tensor, beta:
     return float(((independent + coherent) / (independent + beta * (2 - beta) * coherent)).max())
 
 
-def working_dtype(features: Tensor, weight_std: Tensor, action_std: Tensor, beta: float) -> th.dtype:
+def working_dtype(
+    features: Tensor, weight_std: Tensor, action_std: Tensor, beta: float | Tensor, scale: Tensor | None = None
+) -> th.dtype:
     """Return the features' dtype if that is accurate enough to filter them, and float64 otherwise."""
+    beta = float(beta.min()) if isinstance(beta, Tensor) else beta
+    weight_std = weight_std if scale is None else weight_std * scale.max()
     accurate = beta * (2 - beta) * FLOAT32_CONDITIONING >= 1  # The conditioning is at most 1 / (2β - β²).
     accurate = accurate or conditioning(features, weight_std, action_std, beta) <= FLOAT32_CONDITIONING
     return features.dtype if accurate else th.float64
@@ -97,9 +124,10 @@ def filter_sequences(
     restarts: Tensor,
     weight_std: Tensor,
     action_std: Tensor,
-    beta: float,
+    beta: float | Tensor,
     message: Message | None = None,
     *,
+    scale: Tensor | None = None,
     next_message: bool = True,
 ) -> tuple[Marginal, Message | None]:
     """Filter sequences of consecutive steps. Differentiable in every floating-point tensor.
@@ -110,12 +138,14 @@ def filter_sequences(
     :param residuals: (sequences, steps, actions), each action less the output of the mean weights.
     :param restarts: (sequences, steps), true where a new chain starts.
     :param weight_std: (actions, size)
-    :param action_std: (actions,)
+    :param action_std: (actions,) or (sequences, steps, actions)
+    :param beta: One number, or (sequences, steps). It may change only where a chain starts.
     :param message: The message at each sequence's first step. ``None`` is the prior.
+    :param scale: (sequences, steps), a factor on ``weight_std``.
     :param next_message: Whether to compute the message at the step after the last.
     :return: The marginals, and that message if it was asked for.
     """
-    dtype = working_dtype(features, weight_std, action_std, beta)
+    dtype = working_dtype(features, weight_std, action_std, beta, scale)
     if message is None:
         shape = (len(features), *weight_std.shape)
         message = Message(features.new_zeros(shape), features.new_zeros(*shape, shape[-1]))
@@ -124,14 +154,21 @@ def filter_sequences(
     features, residuals, weight_std, action_std = (x.to(dtype) for x in (features, residuals, weight_std, action_std))
 
     # One split, not a slice per chunk: the gradient of each slice would be as large as the whole sequence.
-    chunks = list(zip(*(x.split(CHUNK_LENGTH, dim=1) for x in (with_bias(features), residuals, restarts)), strict=True))
+    by_step = scaled_inputs(features, scale), residuals, restarts, action_std.expand_as(residuals)
+    chunks = list(zip(*(x.split(CHUNK_LENGTH, dim=1) for x in by_step), strict=True))
+    betas = beta.split(CHUNK_LENGTH, dim=1) if isinstance(beta, Tensor) else [beta] * len(chunks)
     marginals = []
-    for number, (inputs, residual, restart) in enumerate(chunks, start=1):
-        factors = factorize(inputs, residual, restart, weight_std, action_std, beta, *message)
+    for number, (inputs, residual, restart, std) in enumerate(chunks, start=1):
+        factors = factorize(inputs, residual, restart, weight_std, std, betas[number - 1], *message)
         marginals.append(factors.marginal())
         if next_message or number < len(chunks):
             message = factors.next_message(message)
     return Marginal(*(th.cat(parts, dim=1) for parts in zip(*marginals, strict=True))), message if next_message else None
+
+
+def scaled_inputs(features: Tensor, scale: Tensor | None) -> Tensor:
+    """Return the features with the bias's. To scale them is to scale the weight noise."""
+    return with_bias(features) if scale is None else with_bias(features) * scale.unsqueeze(-1)
 
 
 def factorize(
@@ -140,34 +177,38 @@ def factorize(
     restarts: Tensor,
     weight_std: Tensor,
     action_std: Tensor,
-    beta: float,
+    beta: float | Tensor,
     mean: Tensor,
     excess: Tensor | Sequence[Tensor],
 ) -> Factors:
     """Filter a few steps at once. The arguments are those of :func:`filter_sequences`, all in the working dtype.
 
-    :param inputs: (sequences, steps, size), the features with the bias's.
+    :param inputs: (sequences, steps, size), from :func:`scaled_inputs`.
     :param mean: With ``excess``, the message.
     :param excess: It may be a list with one item for each sequence, if no gradient is needed.
     """
-    correlation, left = _powers(restarts.shape[1], beta, inputs.dtype, inputs.device)
+    if isinstance(beta, Tensor):  # The extra step is in the last step's chain.
+        beta = th.cat([beta, beta[:, -1:]], dim=1)[:, None, :, None]
+    powers = _powers if isinstance(beta, Tensor) else _cached_powers
+    correlation, left = powers(restarts.shape[1], beta, inputs.dtype, inputs.device)
     if restarts.any():
         # Whether the extra step restarts is the next chunk's business.
         chain = th.nn.functional.pad(restarts, (0, 1)).cumsum(1)[:, None, :, None]
         correlation, left = (chain == chain.mT) * correlation, (chain == 0) * left
     loadings, inherited = inputs.unsqueeze(1) * weight_std.unsqueeze(1), left[:, :, :-1]
     if isinstance(excess, Tensor):
-        excess = inherited * (loadings @ excess)
+        excess = inherited * _times_excess(loadings, excess)
     else:
         # This is the dear part, with size² operations a step, and it is 0 from a restart on.
         parts, excess = excess, th.zeros_like(loadings)
         for index, steps in enumerate((restarts.cumsum(1) == 0).sum(1).tolist()):
             if steps:
-                excess[index, :, :steps] = th.bmm(loadings[index, :, :steps], parts[index])
+                excess[index, :, :steps] = _times_excess(loadings[index, :, :steps], parts[index])
         excess.mul_(inherited)
 
     covariance = th.addcmul(correlation[..., :-1, :-1] * (loadings @ loadings.mT), excess @ loadings.mT, inherited.mT)
-    covariance.diagonal(dim1=-2, dim2=-1).add_(action_std.square().unsqueeze(1))
+    variance = action_std.square().mT if action_std.dim() > 1 else action_std.square().unsqueeze(1)
+    covariance.diagonal(dim1=-2, dim2=-1).add_(variance)
     factor, failed = th.linalg.cholesky_ex(covariance)
     if failed.any():
         raise ValueError(
@@ -178,9 +219,15 @@ def factorize(
     return Factors(loadings, excess, correlation, left, factor, th.linalg.solve_triangular(factor, residuals, upper=False))
 
 
-@functools.lru_cache(maxsize=16)
-def _powers(steps: int, beta: float, dtype: th.dtype, device: th.device) -> tuple[Tensor, Tensor]:
+def _times_excess(loadings: Tensor, excess: Tensor) -> Tensor:
+    return loadings @ excess if excess.shape[-2] == excess.shape[-1] else (loadings @ excess.mT).neg_() @ excess
+
+
+def _powers(steps: int, beta: float | Tensor, dtype: th.dtype, device: th.device) -> tuple[Tensor, Tensor]:
     """Return ``correlation`` and ``left`` of a chain that does not restart."""
     with th.inference_mode(False):
         time = th.arange(steps + 1, dtype=dtype, device=device).view(1, 1, -1, 1)
         return (1 - beta) ** (time - time.mT).abs(), (1 - beta) ** time
+
+
+_cached_powers = functools.lru_cache(maxsize=16)(_powers)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_coherent_lktd.coherent.a2c import CoherentA2C
 from sb3_coherent_lktd.coherent.ppo import CoherentPPO
 from sb3_coherent_lktd.coherent.sac import CoherentSAC
+from sb3_coherent_lktd.coherent.td3 import CoherentTD3
 from sb3_coherent_lktd.coherent.tqc import CoherentTQC
 from sb3_coherent_lktd.common.checks import StorageLimitError
 from sb3_coherent_lktd.lktd.dqn import LKTDDQN
@@ -22,6 +24,7 @@ ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
     "coherent_a2c": CoherentA2C,
     "coherent_ppo": CoherentPPO,
     "coherent_sac": CoherentSAC,
+    "coherent_td3": CoherentTD3,
     "coherent_tqc": CoherentTQC,
     "lktd_dqn": LKTDDQN,
     "lktd_sarsa": LKTDSARSA,
@@ -46,8 +49,10 @@ def hyperparams_path(algo: str) -> Path:
 
 def register_algorithms() -> None:
     """Make the names known to every Zoo command."""
-    from rl_zoo3 import utils
+    from rl_zoo3 import callbacks, utils
 
+    if not hasattr(utils, PACKAGE):
+        _train_our_class_in_parallel(callbacks.ParallelTrainCallback)
     utils.ALGOS.update(ALGORITHMS)
     setattr(utils, PACKAGE, sys.modules[PACKAGE])  # for `-params` values, which are evaluated there
 
@@ -78,6 +83,22 @@ def _redirect_default_config(manager: Any) -> None:
             self.config = str(hyperparams_path(self.algo))
 
     manager.__init__ = __init__
+
+
+def _train_our_class_in_parallel(callback: Any) -> None:
+    """The callback trains a copy of the model that it loads with the stock class, which knows none of our settings."""
+    stock = callback._init_callback
+
+    @functools.wraps(stock)
+    def _init_callback(self: Any) -> None:
+        if not isinstance(self.model, CoherentSAC | CoherentTQC):
+            return stock(self)
+        self.model.save(file := io.BytesIO())
+        stock(self)
+        self._model = type(self.model).load(file, self.model.get_env(), self.model.device)
+        self._model.set_logger(self.model.logger)
+
+    callback._init_callback = _init_callback
 
 
 def _prune_oversized_trials(manager: Any) -> None:

@@ -35,6 +35,14 @@ def sample_coherent_tqc(trial: Trial, n_actions: int, n_envs: int, additional_ar
     return hyperparams_opt.sample_tqc_params(trial, n_actions, n_envs, additional_args) | _sample_noise(trial, (0.01, 0.05))
 
 
+def sample_coherent_td3(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    # The Zoo's space for TD3 is the one for SAC, and the `action_noise` that ours replaces.
+    return hyperparams_opt.sample_sac_params(trial, n_actions, n_envs, additional_args) | {
+        "beta": trial.suggest_float("beta", 0.002, 0.5, log=True),
+        "action_noise_std": trial.suggest_float("action_noise_std", 0.03, 0.5, log=True),
+    }
+
+
 def convert_coherent_ppo(sampled: dict[str, Any]) -> dict[str, Any]:
     return _lengthen_blocks(hyperparams_opt.convert_onpolicy_params(sampled))
 
@@ -48,6 +56,7 @@ SAMPLERS = {
     "coherent_a2c": sample_coherent_a2c,
     "coherent_ppo": sample_coherent_ppo,
     "coherent_sac": sample_coherent_sac,
+    "coherent_td3": sample_coherent_td3,
     "coherent_tqc": sample_coherent_tqc,
     "lktd_dqn": sample_lktd,
     "lktd_sarsa": sample_lktd,
@@ -57,6 +66,7 @@ CONVERTERS = {
     "coherent_a2c": hyperparams_opt.convert_onpolicy_params,
     "coherent_ppo": convert_coherent_ppo,
     "coherent_sac": hyperparams_opt.convert_offpolicy_params,
+    "coherent_td3": hyperparams_opt.convert_offpolicy_params,
     "coherent_tqc": hyperparams_opt.convert_offpolicy_params,
     "lktd_dqn": convert_lktd,
     "lktd_sarsa": convert_lktd,

@@ -6,6 +6,7 @@ import yaml
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_coherent_lktd import CoherentPPO
 from tests.helpers import Call, ToyEnv, make, saved, toy_envs, weights
@@ -20,6 +21,7 @@ class StockBuffer(RolloutBuffer):
     [
         ("beta", 1.5),
         ("beta", "fast"),
+        ("adaptive_noise", "often"),
         ("weight_std_init", 0),
         ("action_std_init", -1),
         ("learn_action_std", "sometimes"),
@@ -28,7 +30,6 @@ class StockBuffer(RolloutBuffer):
         ("restart_on_update", None),
         ("sequence_length", 2.5),
         ("max_storage_mb", -5),
-        ("use_sde", True),
         ("sde_sample_freq", 4),
         ("rollout_buffer_class", StockBuffer),
     ],
@@ -55,6 +56,13 @@ def test_a_wrong_value_is_refused_when_built_and_when_loaded(algo, name, value):
 def test_combinations_that_cannot_work(algo, settings, message):
     with pytest.raises(ValueError, match=message):
         make(algo, **settings)
+
+
+def test_several_wrong_values_are_named_together(algo):
+    with pytest.raises(ValueError, match=r"(?s)`beta` must be.*`noise_lr_scale` must be"):
+        make(algo, beta=2, noise_lr_scale=-1)
+    with pytest.raises(ValueError, match="`beta` must be"):
+        make(algo).beta = 2
 
 
 def test_one_value_given_twice_is_fine(algo):
@@ -121,6 +129,16 @@ def assert_stops_with_good_weights(model, message):
 @pytest.mark.parametrize("field", ["observation", "reward"])
 def test_a_non_finite_step_stops_the_run(algo, field, at, value):
     assert_stops_with_good_weights(make(algo, Spoil(ToyEnv(), field, value, at)), f"Non-finite {field}")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_normalization_survives_a_non_finite_step(algo):
+    env = VecNormalize(DummyVecEnv([lambda: Spoil(ToyEnv(), "observation", np.nan, 20)]))
+    model = make(algo, env)
+    with pytest.raises(ValueError, match="Non-finite observation"):
+        model.learn(100)
+    assert np.isfinite(env.obs_rms.mean).all()
+    assert weights(model.learn(32, reset_num_timesteps=False)).isfinite().all()
 
 
 def test_a_non_finite_dict_observation_names_its_key(algo):

@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sb3_coherent_lktd import CoherentPPO
+from sb3_coherent_lktd.coherent import buffers
+from sb3_coherent_lktd.coherent.blocks import history_of
 from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer, block_edges
-from tests.helpers import Extractor, make, toy_envs
+from tests.helpers import Extractor, make, toy_envs, weights
 
 
 @given(st.integers(1, 300), st.integers(1, 100), st.none() | st.integers(1, 300))
@@ -34,13 +36,14 @@ def test_blocks_cover_the_rollout_within_their_limits(n_steps, sequence_length, 
     ],
 )
 def test_an_epoch_uses_every_step_once_with_its_stored_log_prob(n_steps, n_envs, batch_size, sequence_length, sizes):
-    settings = {"n_steps": n_steps, "batch_size": batch_size, "sequence_length": sequence_length, "normalize_advantage": False}
+    settings = {"n_steps": n_steps, "batch_size": batch_size, "sequence_length": sequence_length}
     model = make(CoherentPPO, toy_envs(*[9, 14, 100][:n_envs]), **settings, weight_std_init=0.5, learning_rate=0.0)
     buffer = model.learn(2 * n_steps * n_envs).rollout_buffer
     assert buffer.log_probs.shape == (n_steps, n_envs)
     buffer.advantages = buffer.returns = np.arange(n_steps * n_envs).reshape(n_envs, n_steps).T  # label each step
 
-    batches = list(buffer.get(batch_size))
+    with buffer.shuffling_critic_steps():
+        batches = list(buffer.get(batch_size))
     for labels in ([batch.advantages for batch in batches], [batch.returns for batch in batches]):
         assert sorted(th.cat(labels).tolist()) == list(range(n_steps * n_envs))
     assert sizes is None or [len(batch.returns) for batch in batches] == sizes
@@ -50,23 +53,34 @@ def test_an_epoch_uses_every_step_once_with_its_stored_log_prob(n_steps, n_envs,
         th.testing.assert_close(log_prob, batch.old_log_prob, atol=1e-4, rtol=0)
         th.testing.assert_close(values.flatten(), batch.old_values)
         assert batch.old_values.tolist() == buffer.values.T.flatten()[batch.returns.numpy()].tolist()
-        for block in batch.advantages[batch.observations.rows]:
+        history = history_of(batch.actions)
+        for block in batch.advantages.view_as(history.restarts) if history.rows is None else batch.advantages[history.rows]:
             assert len((block // n_steps).unique()) == 1
             assert (block.unique_consecutive().diff() == 1).all()
 
 
 @pytest.mark.parametrize(
-    ("policy_kwargs", "shuffled"),
+    ("policy_kwargs", "blocks", "shuffled"),
     [
-        ({}, True),
-        ({"features_extractor_class": Extractor}, False),
-        ({"features_extractor_class": Extractor, "share_features_extractor": False}, True),
+        ({}, 8, True),
+        ({"features_extractor_class": Extractor}, 2, True),
+        ({"features_extractor_class": Extractor}, 8, False),
+        ({"features_extractor_class": Extractor, "share_features_extractor": False}, 8, True),
     ],
 )
-def test_the_critic_gets_single_steps_unless_it_shares_a_network(policy_kwargs, shuffled):
-    buffer = make(CoherentPPO, n_steps=64, policy_kwargs=policy_kwargs).learn(64).rollout_buffer
-    buffer.returns = np.arange(64)[:, None]
-    assert all((batch.returns.diff() != 1).any() == shuffled for batch in buffer.get(16))
+def test_the_critic_gets_single_steps_unless_many_blocks_pass_through_a_shared_network(policy_kwargs, blocks, shuffled):
+    class Watched(CoherentRolloutBuffer):
+        def get(self, batch_size):
+            for batch in super().get(batch_size):
+                seen.append(history_of(batch.actions).critic is not None)
+                yield batch
+
+    seen, settings = [], {"n_steps": 64, "batch_size": 4 * blocks, "sequence_length": 4, "rollout_buffer_class": Watched}
+    buffer = make(CoherentPPO, **settings, policy_kwargs=policy_kwargs).learn(64).rollout_buffer
+    assert {*seen} == {shuffled}
+    # Outside SB3's own `train`, a minibatch's rows belong together.
+    buffer.returns = buffer.advantages = np.arange(64)[:, None]
+    assert all(batch.returns.argsort().equal(batch.advantages.argsort()) for batch in buffer.get(16))
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -89,7 +103,6 @@ def test_ppo_normalizes_advantages_over_the_rollout(normalize):
             policy_kwargs={"optimizer_class": th.optim.SGD},
         )
         assert model.learn(64).normalize_advantage == normalize
-        assert sum(batch.advantages.sum() for batch in model.rollout_buffer.get(16)).abs().lt(1e-4) == normalize
         return model.policy.action_net.bias.detach() / 1e-6
 
     th.testing.assert_close(step(16, 1e-6), step(64, 4e-6), atol=0, rtol=1e-3)
@@ -105,6 +118,20 @@ def test_message_memory_grows_with_the_blocks_and_not_with_their_length(algo):
     assert stored(16, 8) == stored(160, 80) == 2 * one_block
     assert stored(160, 8) == 20 * one_block
     assert stored(160, None) == one_block
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sequence_length": 4},
+        {"beta": 0, "action_std_init": 0.01, "weight_std_init": 1},
+        {"policy_kwargs": {"net_arch": [30]}},
+    ],
+)
+def test_referring_to_large_messages_equals_copying_them(algo, settings, monkeypatch):
+    copied = weights(make(algo, toy_envs(5, 40), **settings).learn(64))
+    monkeypatch.setattr(buffers, "LARGE_MESSAGE", 0)
+    th.testing.assert_close(weights(make(algo, toy_envs(5, 40), **settings).learn(64)), copied)
 
 
 def test_a_custom_buffer_is_used(algo):

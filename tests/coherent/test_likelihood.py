@@ -119,7 +119,7 @@ def test_vanishing_weight_noise_gives_stock_ppos_likelihood():
     plain.policy.load_state_dict(model.policy.state_dict(), strict=False)
     th.testing.assert_close(
         model.policy.evaluate_actions(batch.observations, batch.actions),
-        plain.policy.evaluate_actions(batch.observations.observations, batch.actions),
+        plain.policy.evaluate_actions(batch.observations, batch.actions),
     )
 
 
@@ -149,6 +149,22 @@ def test_the_chain_is_carried_through_updates_and_restarts_with_its_own_episode(
     model = make(algo, env, n_steps=4, beta=0, weight_std_init=1, action_std_init=1e-4, learning_rate=0.0)
     changed = collect(model, 4)["gaussian_actions"].diff(dim=0).abs().amax(-1) > 0.005
     assert changed.nonzero().tolist() == [[5, 0], [11, 0]]
+
+
+def test_a_fast_chain_stores_a_few_vectors_and_stays_exact(algo):
+    """The form of the messages changes with ``beta``, between rollouts."""
+    model = make(algo, toy_envs(21, 100), weight_std_init=0.4, beta=0.5, learning_rate=0.0, policy_kwargs={"net_arch": [30]})
+    record, rows, betas = Rollouts(), [], [0.5, 0.5, 0.05, 0.5, 0.5]
+    start = lambda call: setattr(model, "beta", betas[len(rows)])  # noqa: E731
+    model.learn(160, [Call(start, end=lambda call: rows.append(model.rollout_buffer.messages.excess.shape[2])), record])
+    assert rows == [12, 12, 31, 31, 12]
+    model.beta = 0.5
+    expected = by_env(oracle.log_probs, model.policy, record, record["episode_starts"])
+    th.testing.assert_close(record["log_probs"][:32].double(), expected[:32], atol=1e-4, rtol=0)
+    # The chain has forgotten the slow rollout by the last one.
+    th.testing.assert_close(record["log_probs"][64:].double(), expected[64:], atol=1e-3, rtol=0)
+    (batch,) = model.rollout_buffer.get(None)
+    th.testing.assert_close(model.policy.evaluate_actions(batch.observations, batch.actions)[1], batch.old_log_prob)
 
 
 def test_target_kl_stops_on_the_marginal_likelihood():

@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -78,7 +79,7 @@ def test_numpy_scalars_stay_out_of_the_tensors(algo):
     model = make(algo, learning_rate=lambda left: np.float64(1e-3), noise_lr_scale=np.float64(2), beta=np.float32(0.5))
     with zipfile.ZipFile(saved(model.learn(32))) as archive:
         optimizer = th.load(io.BytesIO(archive.read("policy.optimizer.pth")), weights_only=True)
-    assert [group["lr"] for group in optimizer["param_groups"]] == [1e-3, 2e-3]
+    assert [group["lr"] for group in optimizer["coherent"]["param_groups"]] == [1e-3, 2e-3]
     assert algo.load(saved(model)).beta == 0.5
 
 
@@ -98,11 +99,61 @@ def test_the_policy_saves_and_copies_alone(algo, tmp_path):
     ],
 )
 def test_models_saved_in_format_1_open_whole(cls, env_id, obs, outputs):
-    """``outputs`` are the action, value and log-probability that the model gave before it was saved."""
+    """``outputs`` are the action, value and Gaussian log-density that the model gave before it was saved."""
     model = cls.load(Path(__file__).parents[1] / f"data/{cls.__name__}-format-1.zip", gym.make(env_id), device="cpu")
-    assert [x.item() for x in model.policy(th.tensor([obs]), deterministic=True)] == pytest.approx(outputs, abs=1e-6)
+    action, value, _ = model.policy(th.tensor([obs]), deterministic=True)
+    distribution = model.policy.get_distribution(th.tensor([obs]))
+    found = action, value, distribution.log_prob(distribution.distribution.mean)
+    assert [x.item() for x in found] == pytest.approx(outputs, abs=1e-6)
+    assert not model.adaptive_noise
     assert (model.beta, model.noise_lr_scale, len(model.policy.optimizer.state)) == (0.2, 2, 10)
     assert model.learn(64, reset_num_timesteps=False).num_timesteps == 192
+
+
+def test_a_copy_from_the_middle_of_a_rollout_stands_alone(algo):
+    copies = []
+    make(algo).learn(32, Call(step=lambda call: copies.append(pickle.loads(pickle.dumps(call.model.policy)))))
+    copies[-1].value_net.bias.data += 100
+    assert copies[-1].predict_values(th.zeros(1, 3)) > 90 and copies[-1](th.zeros(1, 3))[2].isfinite()
+
+
+def test_a_replaced_optimizer_is_loaded_with_its_state(algo):
+    model = make(algo, policy_kwargs={"optimizer_class": th.optim.Adam})
+    model.policy.optimizer = th.optim.Adam(model.policy.parameters(), betas=(0.5, 0.9))
+    loaded = algo.load(saved(model.learn(16)), ToyEnv(), device="cpu")
+    for old, new in zip(model.policy.parameters(), loaded.policy.parameters(), strict=True):
+        th.testing.assert_close(loaded.policy.optimizer.state[new], model.policy.optimizer.state[old])
+    assert loaded.policy.optimizer.param_groups[0]["betas"] == (0.5, 0.9)
+    assert not weights(loaded.learn(16)).equal(weights(model))
+
+
+@pytest.mark.parametrize("other", [th.optim.SGD, th.optim.Adagrad])
+def test_an_optimizer_of_another_class_starts_afresh(algo, other):
+    model = make(algo)
+    model.policy.optimizer = other(model.policy.parameters())
+    with pytest.warns(match="of another kind"):
+        loaded = algo.load(saved(model.learn(16)), ToyEnv(), device="cpu")
+    assert weights(loaded).equal(weights(model)) and not weights(loaded.learn(16)).equal(weights(model))
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1"])
+@pytest.mark.parametrize("to_stock", [False, True])
+def test_parameters_pass_between_stock_and_coherent_models(algo, env, to_stock):
+    source, target = (
+        make(cls, env, seed=seed).learn(16) for seed, cls in enumerate([algo.plain_class, algo][:: 1 - 2 * to_stock])
+    )
+    target.set_parameters(saved(source), exact_match=False)
+    taken = source.policy.action_net.weight
+    assert target.policy.action_net.weight.equal(taken) and not target.learn(16).policy.action_net.weight.equal(taken)
+
+
+def test_load_takes_the_policy_kwargs_that_built_the_model(algo):
+    policy_kwargs = {"net_arch": [4]}
+    file = saved(algo("MlpPolicy", ToyEnv(), policy_kwargs=policy_kwargs))
+    assert algo.load(file, policy_kwargs=policy_kwargs).policy.net_arch == [4]
+    for other in ({"net_arch": [5]}, {}, policy_kwargs | {"log_std_init": -1}):
+        with pytest.raises(ValueError, match="do not equal the stored"):
+            algo.load(file, policy_kwargs=other)
 
 
 def test_a_newer_format_is_refused(algo):

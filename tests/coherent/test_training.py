@@ -34,7 +34,7 @@ def test_every_argument_of_the_parent_reaches_it(algo):
 
 def test_defaults(algo):
     model = algo("MlpPolicy", "Pendulum-v1")
-    assert (model.beta, model.sequence_length, model.noise_lr_scale, model.max_storage_mb) == (0.01, 32, 1, 4096)
+    assert (model.beta, model.sequence_length, model.noise_lr_scale, model.max_storage_mb) == (0.7, 32, 1, 4096)
     assert (model.learn_action_std, model.learn_noise_features, model.restart_on_update) == (True, False, False)
     plain = algo.plain_class("MlpPolicy", "Pendulum-v1")
     assert model.policy.state_dict().keys() == plain.policy.state_dict().keys() | {"weight_log_std"}
@@ -53,8 +53,17 @@ def test_seeded_runs_repeat(algo):
     assert not th.equal(first, other)
 
 
+def test_seeding_a_model_again_repeats_its_noise(algo):
+    model, runs = make(algo, learning_rate=0.0), []
+    for _ in range(2):
+        model.set_random_seed(3)
+        model.learn(32, record := Rollouts())
+        runs.append(record["gaussian_actions"])
+    assert th.equal(*runs)
+
+
 def test_unseeded_models_have_their_own_noise(algo):
-    first, second = (make(algo, seed=None)._chain.generator.initial_seed() for _ in range(2))
+    first, second = (make(algo, seed=None)._chain.generator.random() for _ in range(2))
     assert first != second
 
 

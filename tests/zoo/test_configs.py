@@ -1,18 +1,21 @@
 import argparse
+from pathlib import Path
 
 import gymnasium as gym
 import optuna
 import pytest
 import yaml
-from rl_zoo3 import ALGOS, exp_manager
+from rl_zoo3 import ALGOS, callbacks, exp_manager
+from stable_baselines3.common.envs import BitFlippingEnv
 
 from sb3_coherent_lktd import register
 from sb3_coherent_lktd.zoo.registration import ALGORITHMS, hyperparams_path
-from tests.helpers import ToyEnv
+from tests.coherent.off_policy.helpers import make
+from tests.helpers import ToyEnv, saved, weights
 
 register()
 CONFIGS = {name: yaml.safe_load(hyperparams_path(name).read_text()) for name in ALGORITHMS}
-ON_POLICY, OFF_POLICY = ["coherent_a2c", "coherent_ppo"], ["coherent_sac", "coherent_tqc"]
+ON_POLICY, OFF_POLICY = ["coherent_a2c", "coherent_ppo"], ["coherent_sac", "coherent_td3", "coherent_tqc"]
 
 
 def manager(name, folder, env_id="CartPole-v1", **kwargs):
@@ -20,7 +23,7 @@ def manager(name, folder, env_id="CartPole-v1", **kwargs):
 
 
 def toy_env(name, entry=None):
-    observations = gym.spaces.Box(0, 255, (4, 36, 36), "uint8") if entry == "atari" else None
+    observations = gym.spaces.Box(0, 255, (4, 36, 36), "uint8") if entry in ("atari", "CnnPolicy") else None
     return ToyEnv(observations, None if "coherent" in name else gym.spaces.Discrete(3))
 
 
@@ -38,7 +41,7 @@ def test_every_task_has_a_marked_entry(name):
     assert CONFIGS[name].keys() == (tasks if name in ON_POLICY else tasks - discrete | {"BipedalWalker-v3"})
     lines = hyperparams_path(name).read_text().splitlines()
     marks = [lines[number - 1] for number, line in enumerate(lines) if line.split(":")[0] in CONFIGS[name]]
-    assert set(marks) == {"# tuned", "# not tuned"}
+    assert len(marks) == len(CONFIGS[name]) and set(marks) <= {"# tuned", "# not tuned"}
 
 
 FILES = {name: name for name in ALGORITHMS} | {"dqn_adam": "dqn", "lktd_dqn_tuned": "lktd_dqn"}
@@ -52,6 +55,37 @@ def test_every_entry_builds_a_model(file, entry, tmp_path):
     model = ALGOS[name](env=toy_env(name, entry), device="cpu", **hyperparams)
     numbers = {key: value for key, value in hyperparams.items() if isinstance(value, float) and "clip_range" not in key}
     assert {key: getattr(model, key) for key in numbers} == numbers and "default" in read(file)
+
+
+def parents_entries():
+    folder = Path(exp_manager.__file__).parent / "hyperparams"
+    for name in ON_POLICY + OFF_POLICY:
+        for task, entry in yaml.safe_load((folder / f"{name.removeprefix('coherent_')}.yml").read_text()).items():
+            yield pytest.param(name, task, entry, id=f"{name}-{task}")
+
+
+@pytest.mark.parametrize(("name", "task", "entry"), list(parents_entries()))
+@pytest.mark.filterwarnings("ignore:Coherent exploration takes the place")
+def test_every_entry_of_the_parent_builds_a_model(name, task, entry, tmp_path):
+    """A toy stands in for the task, so that those which are not installed count too."""
+    wrappers = ("env_wrapper", "vec_env_wrapper", "callback", "normalize")
+    entry = {key: value for key, value in entry.items() if key not in wrappers} | {"n_envs": 1}
+    if name in OFF_POLICY:
+        entry["buffer_size"] = 10
+    zoo = manager(name, tmp_path)
+    hyperparams = zoo._preprocess_hyperparams(entry)[0]
+    env = BitFlippingEnv(3, continuous=True) if entry["policy"] == "MultiInputPolicy" else toy_env(name, entry["policy"])
+    model = ALGOS[name](env=env, device="cpu", **zoo._preprocess_action_noise(hyperparams, {}, env))
+    assert model.predict(env.reset()[0], deterministic=False)[1] is not None
+
+
+@pytest.mark.parametrize("name", ["coherent_sac", "coherent_tqc"])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_zoos_parallel_training_uses_our_class_and_settings(name):
+    model, callback = make(ALGORITHMS[name], beta=0.2, train_freq=5), callbacks.ParallelTrainCallback(gradient_steps=2)
+    before = weights(model)
+    loaded = ALGORITHMS[name].load(saved(model.learn(20, callback)))
+    assert type(callback._model) is type(model) and loaded.beta == 0.2 and not weights(loaded).equal(before)
 
 
 TABLE_6 = {  # CartPole, MountainCar, LunarLander, Acrobot

@@ -32,6 +32,7 @@ def saved(installed, pattern):
     [
         ("coherent_a2c", "CartPole-v1", "beta", "n_envs:1"),
         ("coherent_sac", "Pendulum-v1", "beta", QUICK),
+        ("coherent_td3", "Pendulum-v1", "beta", QUICK),
         ("coherent_tqc", "Pendulum-v1", "beta", QUICK),
         ("lktd_dqn", "CartPole-v1", "temperature", QUICK),
         ("lktd_sarsa", ESCAPE, "temperature", QUICK),

@@ -73,7 +73,6 @@ def test_the_parents_arguments_come_first_with_their_defaults(algo):
         ("learn_action_std", "maybe"),
         ("noise_lr_scale", -1),
         ("restart_on_update", 2),
-        ("use_sde", True),
         ("use_sde_at_warmup", True),
         ("sde_sample_freq", 4),
     ],
@@ -90,7 +89,6 @@ def test_a_wrong_value_is_refused_when_built_or_loaded(algo, name, value):
     [
         ({"policy_kwargs": {"log_std_init": -2}}, "`log_std_init`"),
         ({"policy_kwargs": {"use_expln": True}}, "`use_expln`"),
-        ({"policy_kwargs": {"use_sde": True}}, "`use_sde`"),
         ({"policy_kwargs": {"noise_lr_scale": 2}}, "Move it out"),
         ({"policy_kwargs": {"beta": 0.1}, "beta": 0.2}, "Give it once"),
         ({"env": "CartPole-v1"}, "`action_space` must be a Box"),

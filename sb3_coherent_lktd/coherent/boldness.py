@@ -1,0 +1,72 @@
+"""The rule of ``adaptive_noise``: explore boldly only where the rewards give a policy nothing to learn from.
+
+Large, lasting noise finds a far reward, but it topples whatever has to balance. So episodes are calm, and one that
+brings no signal is followed by a bold one. The choice rests on the past alone, so the likelihood can condition on it.
+"""
+
+from typing import Any
+
+import numpy as np
+
+#: The ``beta`` of a bold episode
+BOLD_BETA = 0.02
+#: An episode is judged after this many steps if it has not ended, and not at all if it is too short for noise to last.
+LONGEST, SHORTEST = 1000, 10
+#: The part of the rewards' size that may go unexplained in an episode with no signal
+TOLERANCE = 0.01
+
+
+def bold_betas(bold: np.ndarray, beta: float) -> np.ndarray:
+    """Return each step's ``beta``, given that of the calm ones."""
+    return np.where(bold, min(beta, BOLD_BETA), beta)
+
+
+def has_signal(rewards: np.ndarray, actions: np.ndarray, terminated: bool) -> bool:
+    """Say whether an episode's rewards were more than a cost of time and of effort. Their scale does not matter.
+
+    :param rewards: (steps,)
+    :param actions: (steps, actions), as the environment got them.
+    """
+    costs = np.stack([np.ones(len(rewards)), np.square(actions).sum(1), np.abs(actions).sum(1)], axis=1)
+    weights = np.linalg.lstsq(costs, rewards, rcond=None)[0]
+    negligible = TOLERANCE * np.sqrt(np.square(rewards).mean())
+    if np.abs(rewards - costs @ weights).max() > negligible:
+        return True
+    # Pay for each step makes the episode's length a signal. So does a cost for each step, once an episode ends early.
+    return weights[0] > negligible or (weights[0] < -negligible and terminated)
+
+
+class Boldness:
+    """Follows the episodes of several environments, and says which are bold."""
+
+    def __init__(self, n_envs: int) -> None:
+        self.bold = np.zeros(n_envs, dtype=bool)
+        self._switched = np.zeros(n_envs, dtype=bool)
+        self._episodes: list[list[tuple[float, list[float]]]] = [[] for _ in range(n_envs)]
+
+    def restarts(self, episode_starts: np.ndarray) -> np.ndarray:
+        """Begin a step. Return where a new chain has to start: with an episode, and with a change between calm and bold."""
+        for env in episode_starts.nonzero()[0]:
+            self._episodes[env].clear()
+        restarts = np.logical_or(self._switched, episode_starts)
+        self._switched.fill(False)
+        return restarts
+
+    def record(self, actions: np.ndarray, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        """End a step."""
+        for env, step in enumerate(zip(rewards.tolist(), actions.reshape(len(rewards), -1).tolist(), strict=True)):
+            episode = self._episodes[env]
+            episode.append(step)
+            if dones[env] or len(episode) == LONGEST:
+                terminated = dones[env] and not infos[env].get("TimeLimit.truncated", False)
+                # Every other episode stays calm, so that a signal which only calm episodes can find is not missed.
+                bold = not self.bold[env] and len(episode) >= SHORTEST
+                if bold:
+                    paid, taken = (np.array(part, dtype=float) for part in zip(*episode, strict=True))
+                    bold = not has_signal(paid, taken, terminated)
+                self._switched[env], self.bold[env] = bold != self.bold[env], bold
+                episode.clear()
+
+    def calm_down(self) -> None:
+        self._switched |= self.bold
+        self.bold[:] = False

@@ -1,0 +1,259 @@
+"""SB3's action distributions, with the last layer's noise added to whatever mean they are given.
+
+Every one is a Gaussian underneath. Its sample comes from a chain when one is on offer, and its log-probability is
+eq. 19 when the actions bring their history. Otherwise both are those of the chain's stationary marginal, eq. 8.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common import distributions as stock
+from torch import Tensor
+from torch.distributions import Bernoulli, Categorical, Normal
+
+from sb3_coherent_lktd.coherent.actions import choice_sizes, first_choices, to_env_action
+from sb3_coherent_lktd.coherent.blocks import history_of
+from sb3_coherent_lktd.core import chain, choice
+
+#: Masks lower a logit by as much as infinity. Below this, float32 would round the noise away.
+LOWEST_LOGIT = -1e4
+
+
+class CoherentNormal(Normal):
+    """The Gaussian action.
+
+    :param loc: (batch, actions), the mean.
+    :param log_std: (actions,) or (batch, actions), the independent noise.
+    :param source: The SB3 distribution, which knows the last layer.
+    """
+
+    def __init__(self, loc: Tensor, log_std: Tensor, source: "CoherentDistribution") -> None:
+        self.loc, self.log_std, self.source = loc, log_std, source
+        self.features, self.weight_log_std = source.features, source.weight_log_std
+        self.has_acted = False
+        self._entropy: Tensor | None = None
+        # Validation branches on the data, which ONNX cannot follow. The algorithms say what was not finite.
+        th.distributions.Distribution.__init__(self, loc.shape, validate_args=False)
+
+    @property
+    def scale(self) -> Tensor:  # type: ignore[override]
+        if self.features is None:
+            return self.log_std.exp().expand_as(self.loc)
+        return (chain.coherent_variance(self.features, self.weight_log_std.exp()) + (2 * self.log_std).exp()).sqrt()
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Normal:
+        return Normal(self.loc, self.scale).expand(batch_shape)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        if self.source.draw is None or sample_shape:
+            return super().rsample(sample_shape)
+        draw, self.source.draw, self.has_acted = self.source.draw, None, True
+        return draw(self)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self.rsample(sample_shape).detach()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self.has_acted:  # The whole rollout is filtered when it ends.
+            return th.full_like(self.loc, math.nan)
+        if blocks := history_of(value):
+            value = value.as_subclass(Tensor)
+        if blocks is None or blocks.message is None or self.features is None:
+            return super().log_prob(value)
+        log_prob, self._entropy = blocks.likelihood(self.features, value - self.loc, self.weight_log_std, self.log_std)
+        return log_prob
+
+    def entropy(self) -> Tensor:
+        """It is that of eq. 19 once ``log_prob`` has seen actions with a history."""
+        return super().entropy() if self._entropy is None else self._entropy
+
+
+class _Discrete(CoherentNormal):
+    """A Gaussian that stands for discrete actions. ``mean``, ``stddev`` and ``sample`` remain its own."""
+
+    @property
+    def logits(self) -> Tensor:
+        """The mean, which a mask may write to. Its softmax is only near ``probs``."""
+        return self.loc
+
+    @logits.setter
+    def logits(self, logits: Tensor) -> None:
+        self.loc = logits
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        self.loc = self.loc.clamp(min=LOWEST_LOGIT)
+        return super().rsample(sample_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Return the log-chance of actions. In a rollout, it is the density of the Gaussians behind them."""
+        self.loc, blocks = self.loc.clamp(min=LOWEST_LOGIT), history_of(value)
+        if blocks is None and not self.has_acted:
+            return self._log_chance(value)
+        log_prob = super().log_prob(value if blocks is None else blocks.attach(blocks.gaussian_actions))
+        self._entropy = self._entropy if self._entropy is not None or self.has_acted else super().entropy()
+        return self._joined(log_prob)
+
+    def entropy(self) -> Tensor:
+        return self._joined(self._choice_entropy() if self._entropy is None else self._entropy)
+
+    def _joined(self, by_entry: Tensor) -> Tensor:
+        return by_entry
+
+    def _log_chance(self, value: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _choice_entropy(self) -> Tensor:
+        raise NotImplementedError
+
+
+class SignNormal(_Discrete):
+    """Each binary action is the sign of an entry."""
+
+    @property
+    def probs(self) -> Tensor:
+        return choice.log_cdf(self.loc / self.scale).exp()
+
+    def _log_chance(self, value: Tensor) -> Tensor:
+        is_binary = ((value == 0) | (value == 1)).all()
+        return th.where(is_binary, choice.log_cdf((2 * value - 1) * self.loc / self.scale), Normal.log_prob(self, value))
+
+    def _choice_entropy(self) -> Tensor:
+        return Bernoulli(self.probs, validate_args=False).entropy()
+
+
+class ArgmaxNormal(_Discrete):
+    """Each choice is the argmax of a group of entries. It can be indexed by group, as SB3's list of categoricals can."""
+
+    @property
+    def probs(self) -> Tensor:
+        return th.cat([choice.chances(*group) for group in self._groups()], dim=1)
+
+    def __getitem__(self, group: int) -> Categorical:
+        return Categorical(choice.chances(*self._groups()[group]))
+
+    def __len__(self) -> int:
+        return len(self._groups())
+
+    def _groups(self) -> list[tuple[Tensor, Tensor]]:
+        sizes = choice_sizes(self.source.action_space)
+        return list(zip(self.loc.clamp(min=LOWEST_LOGIT).split(sizes, dim=1), self.scale.split(sizes, dim=1), strict=True))
+
+    def _joined(self, by_entry: Tensor) -> Tensor:
+        return by_entry.sum(1)
+
+    def _log_chance(self, value: Tensor) -> Tensor:
+        if value.shape == self.loc.shape:  # a Gaussian action
+            return Normal.log_prob(self, value)
+        starts = first_choices(self.source.action_space)
+        groups = zip(self._groups(), value.long().reshape(-1, len(starts)).unbind(1), starts, strict=True)
+        return th.stack([choice.log_chance(*group, taken - start) for group, taken, start in groups]).sum(0)
+
+    def _choice_entropy(self) -> Tensor:
+        probs = self.probs
+        return -probs * probs.clamp(min=1e-30).log()
+
+
+class CoherentDistribution(stock.Distribution):
+    """What all of them share. The policy fills in the last layer, and each thread has a copy of its own."""
+
+    action_space: spaces.Space
+    features: Tensor | None = None
+    weight_log_std: Any = None
+    log_std: Any = None
+    #: Gives the next sample, and no later one
+    draw: Callable[[CoherentNormal], Tensor] | None = None
+
+    @property
+    def distribution(self) -> Any:
+        return self._distribution
+
+    @distribution.setter
+    def distribution(self, given: Any) -> None:
+        """A user's code may build one of torch's own. It gets the last layer's noise too."""
+        if type(given) is Normal:
+            given = CoherentNormal(given.loc, given.scale.log(), self)
+        elif type(given) is Bernoulli:
+            given = SignNormal(given.logits, self.log_std, self)
+        elif type(given) is Categorical:
+            given = ArgmaxNormal(given.logits, self.log_std, self)
+        elif type(given) is list and {*map(type, given)} == {Categorical}:
+            given = ArgmaxNormal(th.cat([group.logits for group in given], dim=1), self.log_std, self)
+        self._distribution = given
+
+    def blank(self) -> "CoherentDistribution":
+        """Return a copy that holds nothing of any batch."""
+        blank = object.__new__(type(self))
+        vars(blank).update(vars(self), features=None, draw=None, _distribution=None)
+        return blank
+
+
+class CoherentGaussian(CoherentDistribution, stock.DiagGaussianDistribution):
+    def proba_distribution(self, mean_actions: Tensor, log_std: Tensor) -> Any:
+        self.distribution = CoherentNormal(mean_actions, log_std, self)
+        return self
+
+
+class CoherentSquashedGaussian(stock.SquashedDiagGaussianDistribution, CoherentGaussian):
+    pass
+
+
+class _CoherentDiscrete(CoherentDistribution):
+    def proba_distribution(self, action_logits: Tensor, log_std: Tensor | None = None) -> Any:
+        gaussian = SignNormal if isinstance(self.action_space, spaces.MultiBinary) else ArgmaxNormal
+        self.distribution = gaussian(action_logits, self.log_std if log_std is None else log_std, self)
+        return self
+
+    def sample(self) -> Tensor:
+        return to_env_action(self.distribution.sample(), self.action_space)
+
+    def mode(self) -> Tensor:
+        return to_env_action(self.distribution.mean, self.action_space)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return _by_row(self.distribution.log_prob(actions))
+
+    def entropy(self) -> Tensor:
+        return _by_row(self.distribution.entropy())
+
+
+def _by_row(values: Tensor) -> Tensor:
+    return values.sum(1) if values.dim() > 1 else values
+
+
+class CoherentCategorical(_CoherentDiscrete, stock.CategoricalDistribution):
+    pass
+
+
+class CoherentMultiCategorical(_CoherentDiscrete, stock.MultiCategoricalDistribution):
+    pass
+
+
+class CoherentBernoulli(_CoherentDiscrete, stock.BernoulliDistribution):
+    pass
+
+
+COHERENT_FORMS: dict[type, type[CoherentDistribution]] = {
+    stock.SquashedDiagGaussianDistribution: CoherentSquashedGaussian,
+    stock.DiagGaussianDistribution: CoherentGaussian,
+    stock.CategoricalDistribution: CoherentCategorical,
+    stock.MultiCategoricalDistribution: CoherentMultiCategorical,
+    stock.BernoulliDistribution: CoherentBernoulli,
+}
+
+
+@functools.cache
+def coherent_class(cls: type) -> type[CoherentDistribution]:
+    """Return the coherent form of a distribution's class. A user's subclass comes first in it, so its overrides hold."""
+    if issubclass(cls, CoherentDistribution):
+        return cls
+    for parent, coherent in COHERENT_FORMS.items():
+        if issubclass(cls, parent):
+            return coherent if cls is parent else type(cls.__name__, (cls, coherent), {})
+    raise ValueError(
+        f"`action_dist` is a {cls.__name__}, but coherent noise needs a Gaussian to add to. "
+        f"It must derive from one of {', '.join(parent.__name__ for parent in COHERENT_FORMS)}."
+    )

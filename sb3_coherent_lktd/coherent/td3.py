@@ -1,0 +1,202 @@
+"""TD3 with coherent exploration."""
+
+import contextlib
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch as th
+from scipy import special
+from stable_baselines3 import TD3
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.td3.policies import TD3Policy
+from torch import Tensor, nn
+
+from sb3_coherent_lktd.coherent.layer import CoherentLayer, CoherentPolicy, Draw
+from sb3_coherent_lktd.coherent.off_policy import CoherentOffPolicyAlgorithm
+from sb3_coherent_lktd.coherent.settings import NoiseSettings
+from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.common.calls import hooked
+from sb3_coherent_lktd.common.settings import View, setting
+
+SelfCoherentTD3 = TypeVar("SelfCoherentTD3", bound="CoherentTD3")
+
+DEFAULT_NOISE_STD = 0.1
+#: At each step the weight noise grows by at most this part, and shrinks by at most ``FASTEST_FALL`` times as much.
+ADAPTATION_RATE, FASTEST_FALL = 0.01, 20
+#: A bold episode's least factor on the weight noise. With a saturated actor a fixed size would change no action.
+BOLD_SCALE = 3.0
+#: Sixteen equally likely values of a standard normal
+_QUANTILES = special.ndtri((np.arange(16) + 0.5) / 16)
+
+
+class CoherentTD3Policy(CoherentPolicy, CoherentLayer, TD3Policy):
+    """Policy for :class:`CoherentTD3`. The actor is the stock one or a user's, and its last linear layer gets the noise."""
+
+    trained_by = "CoherentTD3"
+    remedy = "The actions must come from the last `nn.Linear` of the actor that has one output for each action."
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for name in kwargs.keys() & {"action_std_init", "learn_action_std", "learn_noise_features"}:
+            checks.refuse(name, kwargs[name], "left out: TD3 has no independent noise, and learns none")
+        self._take_settings(kwargs)
+        super().__init__(**self._stock_arguments(TD3Policy, args, kwargs, {}))
+        n_actions, n_features = self._last_layer().weight.shape
+        self.register_buffer("weight_log_std", th.empty(n_actions, n_features + 1, device=self.device))
+        self.register_buffer("log_std", th.full((n_actions,), -math.inf, device=self.device), persistent=False)
+        self.reset_stds()
+
+    def _last_layer(self) -> nn.Linear:
+        size = math.prod(self.action_space.shape or ())
+        layers = [layer for layer in self.actor.modules() if isinstance(layer, nn.Linear) and layer.out_features == size]
+        if not layers:
+            raise ValueError(f"Coherent exploration cannot honour `make_actor`. {self.remedy}")
+        return layers[-1]
+
+    def reset_stds(self) -> None:
+        n_features = self.weight_log_std.shape[1] - 1
+        self.weight_log_std[:, :-1] = math.log(self.weight_std_init or DEFAULT_NOISE_STD / math.sqrt(n_features))
+        self.weight_log_std[:, -1] = math.log(self.weight_std_init or DEFAULT_NOISE_STD / 2)
+
+    def settings(self) -> dict[str, Any]:
+        return {"beta": self.beta}
+
+    @contextlib.contextmanager
+    def _offering(self, draw: Draw) -> Iterator[None]:
+        draws = [draw]
+
+        def perturb(_: nn.Module, inputs: tuple[Tensor], mean: Tensor) -> Tensor:
+            if not draws:
+                return mean
+            return mean + draws.pop()(mean, inputs[0], self.weight_log_std.exp(), self.log_std.exp())
+
+        with hooked([self._last_layer()], perturb):
+            yield
+
+
+class CoherentTD3CnnPolicy(CoherentTD3Policy):
+    """:class:`CoherentTD3Policy` for image observations."""
+
+    default_features_extractor = NatureCNN
+
+
+class CoherentTD3MultiInputPolicy(CoherentTD3Policy):
+    """:class:`CoherentTD3Policy` for Dict observations."""
+
+    default_features_extractor = CombinedExtractor
+
+
+@dataclasses.dataclass
+class TD3Settings(NoiseSettings):
+    action_noise_std: float | None = setting(None, checks.optional(checks.positive))
+
+
+class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
+    """SB3's ``TD3``, which explores with a last layer that drifts along a Markov chain, in place of ``action_noise``.
+
+    TD3 has no likelihood to learn the noise's size from. As in *Parameter Space Noise for Exploration*, the weight noise
+    is scaled so that it moves the actions by a set distance. ``beta``, ``adaptive_noise``, ``weight_std_init`` and
+    ``restart_on_update`` are those of :class:`CoherentSAC`.
+
+    :param action_noise_std: That distance: the root mean square change of an action that is scaled to [-1, 1].
+        By default the size of ``action_noise`` if there is one, and otherwise 0.1.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": CoherentTD3Policy,
+        "CnnPolicy": CoherentTD3CnnPolicy,
+        "MultiInputPolicy": CoherentTD3MultiInputPolicy,
+    }
+    plain_class = TD3
+    settings_class = TD3Settings
+    _noise_optimizer = None
+
+    action_noise_std = View()
+
+    def __init__(
+        self,
+        policy: str | type[CoherentTD3Policy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 1e-3,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 256,
+        tau: float = 0.005,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        policy_delay: int = 2,
+        target_policy_noise: float = 0.2,
+        target_noise_clip: float = 0.5,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        beta: float | None = None,
+        adaptive_noise: bool | None = None,
+        weight_std_init: float | None = None,
+        action_noise_std: float | None = None,
+        restart_on_update: bool = False,
+    ) -> None:
+        self._construct(super().__init__, locals())
+
+    def _read_settings(self) -> None:
+        super()._read_settings()
+        given, self.action_noise = self.action_noise, None
+        size = float(np.sqrt(np.mean(np.square(getattr(getattr(given, "base_noise", given), "_sigma", 0)))))
+        self.settings.fill({"action_noise_std": size or DEFAULT_NOISE_STD})
+        if given is not None:
+            read = f"with `action_noise_std`={self.action_noise_std:.3g}"
+            warnings.warn(f"Coherent exploration takes the place of `action_noise`, {read}.", stacklevel=2)
+
+    def _adapt_noise(self, mean: np.ndarray, calm_variance: np.ndarray) -> None:
+        # The expected distance, and not this step's: that would fight a slow chain, and pull it back to the mean.
+        moved = np.tanh(mean[..., None] + np.sqrt(calm_variance)[..., None] * _QUANTILES) - np.tanh(mean)[..., None]
+        ratio = float(np.square(moved).mean()) / self.action_noise_std**2
+        if math.isfinite(ratio):
+            self.policy.weight_log_std += ADAPTATION_RATE * max(1 - ratio, -FASTEST_FALL)
+
+    def _bold_scale(self, calm_std: np.ndarray) -> np.ndarray:
+        return np.maximum(super()._bold_scale(calm_std), BOLD_SCALE)
+
+    def _actor_steps_next(self) -> bool:
+        return self._n_updates % self.policy_delay == 0
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Return an action and the state of its noise. Given nothing but an observation it adds no noise, as TD3 does."""
+        if deterministic is None:
+            deterministic = state is None and episode_start is None and not self.policy.is_acting
+        return super().predict(observation, state, episode_start, deterministic)
+
+    def learn(
+        self: SelfCoherentTD3,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "CoherentTD3",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfCoherentTD3:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

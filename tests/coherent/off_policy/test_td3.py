@@ -1,0 +1,122 @@
+"""CoherentTD3: noise of a set size on the actor's last layer."""
+
+import inspect
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from stable_baselines3 import TD3, HerReplayBuffer
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.td3.policies import Actor
+from torch import nn
+
+from sb3_coherent_lktd import CoherentTD3, CoherentTD3Policy
+from tests.coherent.off_policy.helpers import before_tanh, make, still_envs
+from tests.helpers import ToyEnv, saved, toy_envs, weights
+
+
+def still_model(env, **kwargs):
+    return make(CoherentTD3, env, gradient_steps=0, buffer_size=50_000, **kwargs)
+
+
+@pytest.mark.parametrize(("target", "start", "bias"), [(0.1, 1e-2, 0), (0.1, 1, 0), (0.3, 0.1, 0), (0.1, 0.1, 1.5)])
+def test_the_actions_move_by_the_target_from_any_start(target, start, bias):
+    model = still_model(env := still_envs(*[50] * 20), beta=0.5, action_noise_std=target, weight_std_init=start)
+    model.actor.mu[-2].bias.data += bias
+    model.learn(20 * 600, log_interval=None)
+    moved = np.tanh(before_tanh(env)[400:]) - model.predict(np.ones(3))[0]
+    assert np.sqrt(np.square(moved).mean()) == pytest.approx(target, rel=0.15)
+
+
+@pytest.mark.parametrize("beta", [0.05, 0.5, 1])
+def test_the_noise_has_the_chains_autocorrelation(beta):
+    model = still_model(env := still_envs(*[1000] * 100), beta=beta).learn(100 * 40, log_interval=None)
+    noise = before_tanh(env) - np.arctanh(model.predict(np.ones(3))[0])
+    assert np.corrcoef(noise[2:].ravel(), noise[:-2].ravel())[0, 1] == pytest.approx((1 - beta) ** 2, abs=0.05)
+
+
+def test_an_update_is_td3s_own():
+    def run(train):
+        model = make(CoherentTD3, learning_starts=99).learn(10)
+        train(model, 5, 8)
+        return weights(model)
+
+    assert run(CoherentTD3.train).equal(run(TD3.train))
+
+
+def test_predict_adds_noise_only_on_request():
+    model = make(CoherentTD3)
+    plain, state = model.predict(np.ones(3))
+    assert state is None and (plain == model.predict(np.ones(3), deterministic=True)[0]).all()
+    noisy, state = model.predict(np.ones(3), deterministic=False)
+    assert state is not None and (plain != noisy).all()
+
+
+@pytest.mark.parametrize("noise", [NormalActionNoise, OrnsteinUhlenbeckActionNoise])
+def test_action_noise_gives_its_size_and_is_not_added(noise):
+    with pytest.warns(match="`action_noise_std`=0.3"):
+        model = make(CoherentTD3, action_noise=noise(np.zeros(2), np.full(2, 0.3)))
+    assert weights(model.learn(9)).equal(weights(make(CoherentTD3, action_noise_std=0.3).learn(9)))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda: {"env": toy_envs(3, 4), "n_steps": 3},
+        lambda: {"env": ToyEnv(spaces.Box(0, 255, (36, 36, 1), np.uint8)), "policy": "CnnPolicy"},
+        lambda: {
+            "env": BitFlippingEnv(3, continuous=True, max_steps=3),
+            "policy": "MultiInputPolicy",
+            "replay_buffer_class": HerReplayBuffer,
+            "learning_starts": 6,
+        },
+    ],
+)
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+def test_it_trains_saves_and_converts(arguments):
+    model = make(CoherentTD3, buffer_size=60, beta=0.2, action_noise_std=0.4, **arguments()).learn(12)
+    loaded, plain = CoherentTD3.load(saved(model), model.env), model.to_plain()
+    assert (loaded.beta, loaded.action_noise_std) == (0.2, 0.4) and type(plain) is TD3
+    assert loaded.policy.weight_log_std.equal(model.policy.weight_log_std)
+    observation = model.observation_space.sample()
+    for other in (loaded, CoherentTD3.from_plain(plain.learn(0))):
+        np.testing.assert_array_equal(other.predict(observation)[0], model.predict(observation)[0])
+        assert not weights(other).equal(weights(other.learn(12)))
+
+
+def test_a_users_actor_gets_the_noise_before_its_own_transform():
+    class Narrow(Actor):
+        def forward(self, obs):
+            return 0.5 + 0.2 * super().forward(obs)
+
+    class Policy(CoherentTD3Policy):
+        def make_actor(self, features_extractor=None):
+            return Narrow(**self._update_features_extractor(self.actor_kwargs, features_extractor))
+
+    make(CoherentTD3, env := still_envs(50), Policy, learning_rate=0, beta=0.5).learn(50)
+    actions = np.array(env.envs[0].actions)
+    assert actions.min() >= 0.3 and actions.max() <= 0.7 and (actions.std(0) > 0.005).all()
+
+
+def test_an_actor_with_no_last_layer_is_refused():
+    class Policy(CoherentTD3Policy):
+        def make_actor(self, features_extractor=None):
+            actor = super().make_actor(features_extractor)
+            actor.mu = nn.Sequential(nn.Linear(3, 4), nn.AdaptiveAvgPool1d(2))
+            return actor
+
+    with pytest.raises(ValueError, match="`make_actor`"):
+        make(CoherentTD3, policy=Policy)
+
+
+@pytest.mark.parametrize("arguments", [{"action_noise_std": 0}, {"beta": 2}, {"policy_kwargs": {"action_std_init": 0.1}}])
+def test_a_wrong_value_is_refused_by_name(arguments):
+    with pytest.raises(ValueError, match=f"`{next(iter(arguments.get('policy_kwargs', arguments)))}`"):
+        make(CoherentTD3, **arguments)
+
+
+def test_the_parents_arguments_come_first_with_their_defaults():
+    ours, stock = (list(inspect.signature(cls).parameters.values()) for cls in (CoherentTD3, TD3))
+    assert [(each.name, each.default) for each in ours[: len(stock)]] == [(each.name, each.default) for each in stock]
+    assert all(each.kind is each.KEYWORD_ONLY for each in ours[len(stock) :])
