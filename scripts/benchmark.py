@@ -5,40 +5,70 @@ python scripts/benchmark.py --growth         # what ten times the rollout, envir
 python scripts/benchmark.py --only LKTD SAC  # the rows whose names hold one of these
 
 Each arm trains in a process of its own, and they take turns, so that a machine's changes of pace cancel in the ratios.
+SBX has its rows if `sbx-rl` is installed.
 """
 
 import argparse
 import contextlib
+import importlib
+import importlib.util
 import multiprocessing
+import os
 import resource
 import sys
 import time
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 import yaml
 from result_files import print_table
 from sb3_contrib import TQC
-from stable_baselines3 import A2C, DQN, PPO, SAC
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.noise import NormalActionNoise
 
-from sb3_coherent_lktd import LKTD, LKTDDQN, LKTDSARSA, CoherentA2C, CoherentPPO, CoherentSAC, CoherentTQC
+from sb3_coherent_lktd import LKTD, LKTDDQN, LKTDSARSA, CoherentA2C, CoherentPPO, CoherentSAC, CoherentTD3, CoherentTQC
 from sb3_coherent_lktd.zoo.registration import hyperparams_path
 
 
 class Arm(NamedTuple):
-    """A model, and the environment steps in one of its turns. ``arguments`` may hold ``n_envs``."""
+    """A model, and the environment steps in one of its turns. ``arguments`` may hold ``n_envs`` and ``policy``."""
 
     name: str
-    cls: Any
-    env: str
+    cls: Any  # or the name of one of SBX's, which is imported in the arm's own process
+    env: Any
     steps: int
     arguments: dict[str, Any]
 
     def but(self, name: str, cls: Any = None, steps: int = 0, **arguments: Any) -> "Arm":
         return Arm(name, cls or self.cls, self.env, steps or self.steps, self.arguments | arguments)
+
+    def fused(self, **optimizer_kwargs: Any) -> "Arm":
+        """The stock class with torch's fused Adam, which the coherent classes use by default."""
+        more = {"optimizer_kwargs": {"fused": True, **optimizer_kwargs}}
+        return self.but(f"{self.name}, fused Adam", policy_kwargs=self.arguments.get("policy_kwargs", {}) | more)
+
+    def sbx(self) -> list["Arm"]:
+        return [self.but("SBX", self.cls.__name__)] if importlib.util.find_spec("sbx") else []
+
+
+class Frames(gym.Env):
+    """Random images of Atari's size, which cost next to nothing."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(6)
+
+    def __init__(self, render_mode: None = None) -> None:
+        pass
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict]:
+        super().reset(**kwargs)
+        return self.step(0)[0], {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        return self.np_random.integers(256, size=(4, 84, 84), dtype=np.uint8), self.np_random.random(), False, False, {}
 
 
 class Costs(NamedTuple):
@@ -62,7 +92,9 @@ def table_6(name: str, cls: Any, file: str) -> Arm:
 
 
 def kalman() -> Arm:
-    return table_6("LKTDDQN", LKTDDQN, "lktd_dqn").but("LKTDDQN", method="kalman", alpha=None, inner_steps=None)
+    """With the stock arm's interval for the target network, which is also the class's default."""
+    entry = table_6("LKTDDQN", LKTDDQN, "lktd_dqn")
+    return entry.but("LKTDDQN", method="kalman", alpha=None, inner_steps=None, target_update_interval=250)
 
 
 def comparisons() -> dict[str, list[Arm]]:
@@ -70,13 +102,23 @@ def comparisons() -> dict[str, list[Arm]]:
     ppo, a2c = Arm("PPO", PPO, "HalfCheetah-v5", 2048, {}), Arm("A2C", A2C, "HalfCheetah-v5", 500, {})
     humanoid = Arm("PPO", PPO, "Humanoid-v5", 2048, network(256) | {"batch_size": 256})
     sac, adam = Arm("SAC", SAC, "HalfCheetah-v5", 40, {}), table_6("DQN with Adam", DQN, "dqn_adam")
-    elu = a2c.but("A2C", policy_kwargs={"activation_fn": th.nn.ELU})  # which has no shortcut
+    td3 = sac.but("TD3", TD3)
+    noisy = td3.but("TD3", action_noise=NormalActionNoise(np.zeros(6), np.full(6, 0.1)))
+    images = Arm(
+        "DQN with Adam", DQN, Frames, 24, {"policy": "CnnPolicy", "buffer_size": 1000, "exploration_initial_eps": 0.05}
+    )
     return {
-        "PPO, HalfCheetah-v5": [ppo, ppo.but("CoherentPPO", CoherentPPO), ppo.but("gSDE", use_sde=True)],
-        "PPO, Humanoid-v5": [humanoid, humanoid.but("CoherentPPO", CoherentPPO), humanoid.but("gSDE", use_sde=True)],
+        "PPO, HalfCheetah-v5": [
+            ppo,
+            ppo.but("CoherentPPO", CoherentPPO),
+            ppo.fused(eps=1e-5),
+            ppo.but("gSDE", use_sde=True),
+            *ppo.sbx(),
+        ],
+        "PPO, Humanoid-v5": [humanoid, humanoid.but("CoherentPPO", CoherentPPO), humanoid.fused(eps=1e-5), *humanoid.sbx()],
         "A2C, HalfCheetah-v5": [a2c, a2c.but("CoherentA2C", CoherentA2C)],
-        "A2C with ELU, HalfCheetah-v5": [elu, elu.but("CoherentA2C", CoherentA2C)],
-        "SAC, HalfCheetah-v5": [sac, sac.but("CoherentSAC", CoherentSAC), sac.but("gSDE", use_sde=True)],
+        "SAC, HalfCheetah-v5": [sac, sac.but("CoherentSAC", CoherentSAC), sac.fused(), *sac.sbx()],
+        "TD3, HalfCheetah-v5": [noisy, td3.but("CoherentTD3", CoherentTD3), noisy.fused(), *noisy.sbx()],
         "TQC, HalfCheetah-v5": [sac.but("TQC", TQC, 20), sac.but("CoherentTQC", CoherentTQC, 20)],
         "DQN with Adam, Acrobot-v1": [
             adam,
@@ -85,7 +127,9 @@ def comparisons() -> dict[str, list[Arm]]:
             adam.but("DQN with LKTD", **network(256, optimizer_class=LKTD)),
             table_6("Algorithm 2", LKTDDQN, "lktd_dqn"),
             table_6("Algorithm 2", LKTDDQN, "lktd_dqn").but("Algorithm 2 with K = 3", inner_steps=3),
+            adam.fused(),
         ],
+        "DQN with Adam, 84 x 84 images": [images, images.but("DQN with LKTD", policy_kwargs={"optimizer_class": LKTD})],
     }
 
 
@@ -137,7 +181,8 @@ def train_in_turns(arm: Arm, seed: int, pipe: Connection) -> None:
     """Answer each request with the time of one turn, the peak memory so far, and the bytes that are stored."""
     arguments, idle = dict(arm.arguments), peak_bytes()
     env = make_vec_env(arm.env, arguments.pop("n_envs", 1), env_kwargs={"render_mode": None})
-    model = arm.cls("MlpPolicy", env, seed=seed, device="cpu", **arguments)
+    cls = getattr(importlib.import_module("sbx"), arm.cls) if isinstance(arm.cls, str) else arm.cls
+    model = cls(arguments.pop("policy", "MlpPolicy"), env, seed=seed, device="cpu", **arguments)
     model.learn(getattr(model, "learning_starts", 0) + 4)  # to warm up
     pipe.send("ready")
     while pipe.recv():
@@ -186,6 +231,8 @@ def main() -> None:
         parser.error("--repeats and --turns must be 1 or more")
 
     th.set_num_threads(1)
+    if hasattr(os, "sched_setaffinity"):  # JAX has a thread for each core that it may use.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     th.optim.Adam([th.zeros(1)])  # It imports much of torch on first use, which each process would repeat.
     rows = []
     for title, (base, *others) in (growths() if args.growth else comparisons()).items():

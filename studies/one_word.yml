@@ -1,23 +1,30 @@
 # One word changed: on each task the arms share a config, and differ only in the class or its noise.
-environments:
-  CartPole-v1: {steps: 5e4}
-  Acrobot-v1: {steps: 1e5}
-  LunarLander-v3: {steps: 6e4}
-  Pendulum-v1: {steps: 8e4}
-  InvertedDoublePendulum-v5: {steps: 5e4}
-  Hopper-v5: {steps: 1e5}
-  Walker2d-v5: {steps: 5e4}
-  HalfCheetah-v5: {steps: 5e4}
+environments:  # A scale starts at the untrained score, from scripts/untrained.py.
+  CartPole-v1: {steps: 5e4, scale: [50, 500]}
+  Acrobot-v1: {steps: 1e5, scale: [-417, -80]}
+  LunarLander-v3: {steps: 6e4, scale: [-556, 200]}
+  Pendulum-v1: {steps: 8e4, scale: [-1307, -150]}
+  InvertedDoublePendulum-v5: {steps: 5e4, scale: [82, 9000]}
+  Hopper-v5: {steps: 8e4, scale: [141, 3000]}
+  Walker2d-v5: {steps: 5e4, scale: [110, 3000]}
+  HalfCheetah-v5: {steps: 5e4, scale: [0, 3000]}
 seeds: 401-405
 eval_freq: 10000
 eval_episodes: 5
+baseline: PPO
 arms:
   PPO:
     algo: ppo
-    on: &configs
+    params: &fused {policy_kwargs: "dict(optimizer_kwargs=dict(eps=1e-5, fused=True))"}  # the same steps, but sooner
+    on: &configs  # RL Zoo's entry, or SB3's defaults
       Pendulum-v1: {without: [use_sde, sde_sample_freq]}
-      LunarLander-v3: {entry: default}
-      InvertedDoublePendulum-v5: &normalized {entry: default, params: {normalize: true}}
+      LunarLander-v3: {entry: default, params: {normalize: true}}
+      InvertedDoublePendulum-v5: {entry: default}
       Hopper-v5: {entry: default}
-      Walker2d-v5: *normalized
+      Walker2d-v5: &normalized {entry: default, params: {normalize: true}}
       HalfCheetah-v5: *normalized
+  CoherentPPO:
+    algo: coherent_ppo
+    config: ppo.yml
+    params: *fused
+    on: *configs

@@ -84,14 +84,19 @@ def tables(study: Study, curves: dict[tuple[str, str], Curves]) -> str:
     """Return Markdown. A run's score is its mean evaluation, and intervals are rliable's 95% bootstrap ones."""
     np.random.seed(0)  # rliable draws from NumPy's global generator.
     rows = []
-    for env in study.environments:
+    for env, scale in study.environments.items():
         for arm in study.arms:
             cell = curves[arm, env]
             scores, best, last = cell.evaluation.mean(1), cell.evaluation.max(1), cell.evaluation[:, -1]
             figures = [f"{value:.4g}" for value in (scores.min(), np.median(best), np.median(last))]
             cost = f"{np.mean(cell.continuity_costs):.3g}" if cell.continuity_costs else ""
-            rows.append([env, arm, _interval(scores[:, None], metrics.aggregate_mean, ".4g"), *figures, cost, cell.failed])
-    header = ["Task", "Arm", "Mean over the run", "Worst seed", "Median best", "Median last", "Continuity cost", "Failed"]
+            mean, share = _interval(scores[:, None], metrics.aggregate_mean, ".4g"), ""
+            if scale and study.baseline not in (None, arm):
+                gains = tuple(curves[name, env].evaluation.mean(1, keepdims=True) - scale[0] for name in (arm, study.baseline))
+                share = _interval(gains, lambda own, base: own.mean() / base.mean(), ".2f")
+            rows.append([env, arm, mean, *figures, share, cost, cell.failed])
+    header = ["Task", "Arm", "Mean over the run", "Worst seed", "Median best", "Median last"]
+    header += [f"Share of {study.baseline}'s gain", "Continuity cost", "Failed"]
     columns = [index for index in range(len(header)) if index < 6 or any(row[index] for row in rows)]
     each = _table([[row[index] for index in columns] for row in (header, *rows)])
 
@@ -109,6 +114,12 @@ def normalized_scores(study: Study, curves: dict[tuple[str, str], Curves]) -> di
     for env, scale in study.environments.items():
         everything = np.concatenate([curves[arm, env].evaluation.ravel() for arm in study.arms])
         low, high = scale or (everything.min(), everything.max())
+        if study.baseline:
+            high = curves[study.baseline, env].evaluation.mean()
+            if high <= low:
+                raise ValueError(
+                    f"The baseline gains nothing on {env}: it scores {high:.4g}, and the scale starts at {low:g}."
+                )
         for arm in study.arms:
             columns[arm].append((curves[arm, env].evaluation.mean(1) - low) / (high - low or 1))
     return {arm: np.stack(scores, axis=1) for arm, scores in columns.items()}

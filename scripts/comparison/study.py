@@ -22,9 +22,9 @@ from rl_zoo3.exp_manager import ExperimentManager
 from comparison.reading import Section, plain, read, suggestion
 from sb3_coherent_lktd import register
 from sb3_coherent_lktd.common import checks
-from sb3_coherent_lktd.zoo.registration import ALGORITHMS, hyperparams_path
+from sb3_coherent_lktd.zoo.registration import hyperparams_path
 
-KEYS = ("environments", "seeds", "arms", "eval_freq", "eval_episodes", "focus", "gym_packages")
+KEYS = ("environments", "seeds", "arms", "eval_freq", "eval_episodes", "focus", "baseline", "gym_packages")
 ARM_KEYS = ("algo", "config", "entry", "params", "without")
 
 
@@ -66,6 +66,8 @@ class Study:
     #: The arm whose probability of improving on each other one is reported.
     focus: str
     runs: list[Run]
+    #: The arm whose mean score counts as 1 on each environment, in place of the scale's high end.
+    baseline: str | None = None
 
     def only(self, arms: list[str]) -> "Study":
         """Return the study with no other arms than these."""
@@ -74,7 +76,8 @@ class Study:
                 raise ValueError(f"the study has no arm `{arm}`. {suggestion(arm, self.arms)}")
         kept = [arm for arm in self.arms if arm in arms]
         focus = self.focus if self.focus in kept else kept[-1]
-        return replace(self, arms=kept, focus=focus, runs=[run for run in self.runs if run.arm in kept])
+        runs = [run for run in self.runs if run.arm in kept]
+        return replace(self, arms=kept, focus=focus, runs=runs, baseline=self.baseline if self.baseline in kept else None)
 
 
 def load(path: Path, build_models: bool = True) -> Study:
@@ -97,9 +100,10 @@ def load(path: Path, build_models: bool = True) -> Study:
     with top.at("arms"):
         if not arms or len({name.casefold() for name in arms}) < len(arms):
             raise ValueError("it needs one arm or more, whose names differ in more than letter case.")
-    with top.at("focus") as value:
-        if (focus := [*arms][-1] if value is None else str(value)) not in arms:
-            raise ValueError(f"there is no arm `{focus}`. {suggestion(focus, arms)}")
+    focus, baseline = _arm_at(top, "focus") or [*arms][-1], _arm_at(top, "baseline")
+    with top.at("baseline"):
+        if baseline and (bare := [env for env, (_, scale) in environments.items() if scale is None]):
+            raise ValueError(f"a gain is counted from the low end of a `scale`, and {bare[0]} has none.")
 
     cells = []
     for name in arms:
@@ -133,7 +137,15 @@ def load(path: Path, build_models: bool = True) -> Study:
         for seed in seeds
         for name, env, algo, hyperparams, _ in cells
     ]
-    return Study(path.stem, [*arms], {env: scale for env, (_, scale) in environments.items()}, seeds, focus, runs)
+    return Study(path.stem, [*arms], {env: scale for env, (_, scale) in environments.items()}, seeds, focus, runs, baseline)
+
+
+def _arm_at(top: Section, key: str) -> str | None:
+    arms = top.section("arms")
+    with top.at(key) as value:
+        if value is not None and str(value) not in arms:
+            raise ValueError(f"there is no arm `{value}`. {suggestion(str(value), arms)}")
+    return None if value is None else str(value)
 
 
 def _import(value: Any) -> list[str]:
@@ -195,10 +207,11 @@ def _resolve(arm: Section, special: Section, env: str, folder: Path) -> tuple[st
         if (algo := str(value).strip().lower()) not in rl_zoo3.ALGOS:
             raise ValueError(f"the Zoo has no `{value}`. {suggestion(algo, rl_zoo3.ALGOS)}")
     with (special if "config" in special else arm).at("config") as value:
-        stock = Path(rl_zoo3.__file__).parent / "hyperparams" / f"{algo}.yml"
-        path = folder / Path(str(value)).expanduser() if value else hyperparams_path(algo) if algo in ALGORITHMS else stock
-        if value and not path.exists() and hyperparams_path(path.stem).exists() and str(value) == path.name:
-            path = hyperparams_path(path.stem)
+        name = Path(str(value or f"{algo}.yml")).expanduser()
+        places = [folder / name] if value else []
+        if name == Path(name.name):
+            places += [hyperparams_path(name.stem), Path(rl_zoo3.__file__).parent / "hyperparams" / name]
+        path = next((place for place in places if place.exists()), places[0])
         entries = yaml.safe_load(path.read_bytes())
         if not isinstance(entries, dict):
             raise ValueError(f"{path} is not a Zoo config in YAML.")

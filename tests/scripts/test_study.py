@@ -64,6 +64,8 @@ def test_a_file_as_users_save_it_gives_the_same_runs(tmp_path, old, new, encodin
         ("1-3", "3-1", "line 3, `seeds`: .*rising"),
         ("eval_freq: 10", "eval_freq: 50", "line 6, `stock`: .*Lower `eval_freq`"),
         ("eval_freq: 10", "focus: our", "line 4, `focus`: .*Did you mean `ours`"),
+        ("eval_freq: 10", "baseline: stok", "line 4, `baseline`: .*Did you mean `stock`"),
+        (", scale: [0, 100]}", "}\nbaseline: stock", "line 3, `baseline`: .*CartPole-v1 has none"),
         ("eval_freq: 10", "gym_packages: no_such.py", "line 4, `gym_packages`: `no_such.py` cannot be imported"),
         ("CartPole-v1: {", "Cartpole-v1: {", "line 2, `Cartpole-v1`: .*Did you mean `CartPole-v1`"),
         ("[0, 100]", "[100, 0]", "line 2, `scale`"),
@@ -130,6 +132,19 @@ def test_a_failed_run_counts_as_the_lowest_score_and_an_unfinished_seed_is_left_
         "| CartPole-v1 | ours | 28 (-4 to 60) | -4 | 33 | 33 | 1 |",
     ]
     assert lines[-2] == "| stock | 0.15 (0.10 to 0.20) | 0.50 (0.00 to 1.00) |"
+
+
+def test_a_baseline_sets_the_unit_of_the_gains(tmp_path):
+    study = load(write(tmp_path, STUDY.replace("[0, 100]", "[10, 100]") + "baseline: stock\n"), False)
+    curves = report.gather(study, store(tmp_path, study, [finished(20, 40), finished(30, 50)] * 3))[1]
+    lines = report.tables(study, curves).splitlines()
+    assert lines[3].endswith("| 1.50 (1.50 to 1.50) |") and lines[-1].startswith("| ours | 1.50 ")
+    assert study.only(["ours"]).baseline is None
+
+
+def test_an_arm_can_take_the_entry_of_another_algorithm_in_the_zoo(tmp_path):
+    stock, ours, *_ = load(write(tmp_path, STUDY.replace("lktd_dqn_tuned.yml", "dqn.yml")), False).runs
+    assert ours.hyperparams | {"learning_rate": 1e-3} == stock.hyperparams | {"population": None}
 
 
 def test_the_probability_of_improvement_is_rliables():

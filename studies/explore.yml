@@ -1,0 +1,14 @@
+# Rewards that take a long search, with SB3's defaults and normalisation. Run it from the repository's root.
+gym_packages: studies.sparse_pendulum
+environments:
+  MountainCarContinuous-v0: {steps: 5e4, scale: [0, 100]}
+  SparsePendulum-v0: {steps: 1.2e5, scale: [0, 160]}
+seeds: 401-405
+eval_freq: 10000
+eval_episodes: 5
+arms:
+  PPO:
+    algo: ppo
+    entry: default
+    params: &shared {normalize: true, policy_kwargs: "dict(optimizer_kwargs=dict(eps=1e-5, fused=True))"}
+  CoherentPPO: {algo: coherent_ppo, entry: default, params: *shared}
