@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from comparison import records, report
-from comparison.study import load
 from result_files import print_table
+
+from sb3_coherent_lktd.compare import records, report
+from sb3_coherent_lktd.compare.study import load
 
 ROOT = Path(__file__).parents[1]
 #: The evaluation at which a policy counts as optimal.

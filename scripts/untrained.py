@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import torch as th
-from comparison.study import load
 from result_files import print_table
 from rl_zoo3 import ALGOS
 from stable_baselines3.common.evaluation import evaluate_policy
+
+from sb3_coherent_lktd.compare.study import load
 
 
 def main() -> None:

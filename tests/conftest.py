@@ -1,3 +1,6 @@
+import importlib
+import sys
+
 import numpy as np
 import pytest
 import torch as th
@@ -19,3 +22,14 @@ def _seed():
 @pytest.fixture(params=[CoherentPPO, CoherentA2C], ids=["ppo", "a2c"])
 def algo(request):
     return request.param
+
+
+@pytest.fixture
+def script(monkeypatch, tmp_path, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        importlib.import_module(name).main()
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    return run

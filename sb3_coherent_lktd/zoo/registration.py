@@ -47,6 +47,15 @@ def hyperparams_path(algo: str) -> Path:
     return root / "hyperparams" / f"{algo}.yml"
 
 
+def find_config(path: Path, *folders: Path) -> Path | None:
+    """Return the packaged file that ``name.yml`` or ``hyperparams/name.yml`` stands for, if there is one.
+
+    :param folders: Where to look after our own.
+    """
+    places = [folder / path.name for folder in (hyperparams_path("").parent, *folders)]
+    return next((place for place in places if path.parent in (Path(), Path("hyperparams")) and place.is_file()), None)
+
+
 def register_algorithms() -> None:
     """Make the names known to every Zoo command."""
     from rl_zoo3 import callbacks, utils
@@ -73,7 +82,7 @@ def register_experiments() -> None:
 
 
 def _redirect_default_config(manager: Any) -> None:
-    """The Zoo looks for ``<algo>.yml`` in its own folder."""
+    """The Zoo looks for ``<algo>.yml`` in its own folder, and for a ``--conf-file`` only where the user is."""
     stock = manager.__init__
 
     @functools.wraps(stock)
@@ -81,6 +90,8 @@ def _redirect_default_config(manager: Any) -> None:
         stock(self, *args, **kwargs)
         if self.algo in ALGORITHMS and not inspect.signature(stock).bind(self, *args, **kwargs).arguments.get("config"):
             self.config = str(hyperparams_path(self.algo))
+        elif not Path(self.config).exists():
+            self.config = str(find_config(Path(self.config)) or self.config)
 
     manager.__init__ = __init__
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 from check_claims import measures
-from comparison.report import Curves
+
+from sb3_coherent_lktd.compare.report import Curves
 
 
 def test_the_measures_of_a_worked_example():

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
-from comparison import records, report
-from comparison.study import load
+
+from sb3_coherent_lktd.compare import records, report
+from sb3_coherent_lktd.compare.study import load
 
 ROOT = Path(__file__).parents[2]
 RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")

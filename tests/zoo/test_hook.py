@@ -31,6 +31,29 @@ def test_other_kinds_of_install(how, tmp_path):
         subprocess.run(["git", *command.split()], cwd=source, check=True, capture_output=True)
     install = Install(tmp_path, *(["-e", source] if how == "editable" else [f"git+{source.as_uri()}"]))
     assert install.run("-c", SHOW).stdout.startswith(str(source / "hyperparams" if how == "editable" else tmp_path / "venv"))
+    if how == "git":
+        install.zoo("train --algo lktd_dqn --env MountainCar-v0 -n 10 --conf-file hyperparams/lktd_dqn_tuned.yml")
+
+
+def test_a_conf_file_may_name_one_of_ours_and_the_users_own_comes_first(installed):
+    program = """
+import argparse, pathlib
+from rl_zoo3.exp_manager import ExperimentManager
+pathlib.Path("dqn_adam.yml").touch()
+for name in ("hyperparams/lktd_dqn_tuned.yml", "lktd_dqn_tuned.yml", "dqn_adam.yml", "other/lktd_dqn.yml"):
+    print(ExperimentManager(argparse.Namespace(), "dqn", "CartPole-v1", "logs", config=name).config)
+"""
+    first, second, *others = installed.run("-c", program).stdout.splitlines()
+    assert first == second and first.endswith("sb3_coherent_lktd/hyperparams/lktd_dqn_tuned.yml")
+    assert others == ["dqn_adam.yml", "other/lktd_dqn.yml"]
+
+
+def test_the_comparison_with_no_file_runs_from_the_wheel(installed):
+    words = "-m sb3_coherent_lktd.compare --env Pendulum-v1 --algo a2c --steps 160 --seeds 1 --jobs 2"
+    printed = installed.run(*words.split()).stdout.splitlines()
+    assert printed[-1].startswith("On Pendulum-v1, CoherentA2C and A2C are too close to tell with 1 seed")
+    assert any("CoherentA2C on Pendulum-v1 warns: Coherent exploration takes the place of gSDE" in line for line in printed)
+    assert (installed.folder / "results/studies/a2c-Pendulum-v1.png").stat().st_size > 10_000
 
 
 def test_nothing_is_imported_before_it_is_needed(installed):

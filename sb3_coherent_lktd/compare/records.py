@@ -7,8 +7,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from comparison.study import Run, Study
 from sb3_coherent_lktd.common import saving
+from sb3_coherent_lktd.compare.study import Run, Study
 
 Record = dict[str, Any]
 

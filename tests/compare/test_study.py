@@ -1,13 +1,16 @@
 """Reading a study, and the report from records."""
 
+import re
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from comparison import records, report
-from comparison.reading import StudyError
-from comparison.study import load
 from rliable import metrics
+
+from sb3_coherent_lktd.compare import entries, pair, picture, records, report
+from sb3_coherent_lktd.compare.reading import StudyError
+from sb3_coherent_lktd.compare.study import load
 
 STUDY = """\
 environments:
@@ -49,6 +52,10 @@ def test_a_run_has_the_zoos_entry_with_the_studys_changes(tmp_path):
         ("1-3", "[1, '2', 3]", "utf-8"),
         ("1-3", "1, 2..3", "utf-8"),
         ("o: dqn", "o: DQN", "utf-8"),
+        ("1-3", "1:3", "utf-8"),
+        ("1-3", "[01, 2:3]", "utf-8"),
+        ("eval_freq: 10", "eval_freq: 010", "utf-8"),
+        ("config: ", "config: hyperparams/", "utf-8"),
     ],
 )
 def test_a_file_as_users_save_it_gives_the_same_runs(tmp_path, old, new, encoding):
@@ -78,6 +85,9 @@ def test_a_file_as_users_save_it_gives_the_same_runs(tmp_path, old, new, encodin
         ("config: lktd_dqn_tuned.yml", "entry: Pong", "line 12, `entry`: .*no entry for Pong"),
         ("      CartPole-v1:\n", "      Acrobot-v1:\n", "line 14, `Acrobot-v1`: it is unknown"),
         ("None", "-1", "line 16, `population`: .*must be a whole number"),
+        ("algo: dqn", "algo: dqn\n    without: [gama]", "line 8, `without`: .*Did you mean `gamma`"),
+        ("learning_rate: 1e-3", "gamma: 0,9", "line 9, `gamma`: .*'0,9'"),
+        ("learning_rate: 1e-3", "batch_size: 2.5", "line 9, `batch_size`: .*whole number"),
         ("seeds: 1-3", "seeds: [1", "cannot be read"),
     ],
 )
@@ -128,23 +138,96 @@ def test_a_failed_run_counts_as_the_lowest_score_and_an_unfinished_seed_is_left_
     assert seeds == [1, 2] and curves["ours", "CartPole-v1"].evaluation.tolist() == [[50, 70], [-4, -4]]
     lines = report.tables(study, curves).splitlines()
     assert lines[2:4] == [
-        "| CartPole-v1 | stock | 15 (10 to 20) | 10 | 27 | 27 | 0 |",
-        "| CartPole-v1 | ours | 28 (-4 to 60) | -4 | 33 | 33 | 1 |",
+        "| CartPole-v1 | stock | 15 | 10 | 27 | 27 | 0 |",
+        "| CartPole-v1 | ours | 28 | -4 | 33 | 33 | 1 |",
     ]
-    assert lines[-2] == "| stock | 0.15 (0.10 to 0.20) | 0.50 (0.00 to 1.00) |"
+    assert lines[-2] == "| stock | 0.15 | 0.50 |"
 
 
 def test_a_baseline_sets_the_unit_of_the_gains(tmp_path):
     study = load(write(tmp_path, STUDY.replace("[0, 100]", "[10, 100]") + "baseline: stock\n"), False)
     curves = report.gather(study, store(tmp_path, study, [finished(20, 40), finished(30, 50)] * 3))[1]
-    lines = report.tables(study, curves).splitlines()
-    assert lines[3].endswith("| 1.50 (1.50 to 1.50) |") and lines[-1].startswith("| ours | 1.50 ")
+    assert report.summary(study, curves).endswith("| CartPole-v1 | 30 | 40 | 1.50 |")
+    assert report.tables(study, curves).endswith("| ours | 1.50 |  |")
     assert study.only(["ours"]).baseline is None
 
 
 def test_an_arm_can_take_the_entry_of_another_algorithm_in_the_zoo(tmp_path):
     stock, ours, *_ = load(write(tmp_path, STUDY.replace("lktd_dqn_tuned.yml", "dqn.yml")), False).runs
     assert ours.hyperparams | {"learning_rate": 1e-3} == stock.hyperparams | {"population": None}
+
+
+def test_five_seeds_get_intervals_and_one_arm_no_empty_column(tmp_path):
+    study = load(write(tmp_path, STUDY.replace("1-3", "1-5")), False).only(["stock"])
+    curves = report.gather(study, store(tmp_path, study, [finished(-17930, -17930 + 20 * i) for i in range(5)]))[1]
+    assert re.search(r"\| -17,910 \(-17,92\d to -17,89\d\) \|$", report.summary(study, curves))
+    assert "Probability" not in report.tables(study, curves) and "|  |" not in report.tables(study, curves)
+
+
+def test_the_report_tells_of_fallbacks_and_warnings_once(tmp_path):
+    study = load(write(tmp_path, STUDY.replace("CartPole-v1", "CartPole-v0")), False)
+    pairs = store(tmp_path, study, [finished(1, 2) | {"warnings": ["old"]}, finished(1, 2)] * 2)
+    assert report.notes(study.only(["stock"]), pairs) == [
+        "- dqn.yml has no entry for CartPole-v0, so stock has its default one.",
+        "- stock on CartPole-v0 warns: old",
+    ]
+
+
+def test_numbers_get_the_types_that_the_class_declares():
+    typed = entries.typed(
+        "ppo", {"n_epochs": 1e1, "gamma": "9e-1", "n_envs": 2.0, "learning_rate": "lin_1", "target_kl": None}
+    )
+    assert [*map(repr, typed.values())] == ["10", "0.9", "2", "'lin_1'", "None"]
+
+
+def test_a_name_that_no_font_can_show_gets_one_warning(tmp_path):
+    study = load(write(tmp_path, STUDY.replace("  stock:", "  \U0010fff0\U0010fff1:")), False)
+    curves = report.gather(study, store(tmp_path, study, [finished(1, 2)] * 2))[1]
+    with pytest.warns(match="No font has") as caught:
+        picture.draw(study, curves, tmp_path / "study.png")
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("ours", "words"),
+    [
+        ([7, 8, 9], "is ahead of"),
+        ([-5, -6, -4], "is behind"),
+        ([1, 9, 3], "too close"),
+        ([9], "too close to tell with 1 seed:"),
+    ],
+)
+def test_the_verdict(ours, words):
+    assert words in pair.verdict("Task", {"stock": np.array([1.0, 2, 3])[: len(ours)], "ours": np.array(ours, float)})
+
+
+@pytest.mark.parametrize("algo", [*pair.OURS, "Coherent_PPO"])
+def test_a_pair_shares_one_config(algo, tmp_path):
+    study = load(pair.write_study(tmp_path, "MountainCar-v0" if algo == "dqn" else "Pendulum-v1", algo, None, "1-5"), False)
+    stock, ours = study.runs[:2]
+    assert stock.hyperparams == ours.hyperparams and ours.algo == pair.OURS[stock.algo]
+    assert 20_000 <= stock.hyperparams["n_timesteps"] <= 100_000
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--env Hoper-v5 --algo ppo", "Did you mean `Hopper-v5`"),
+        ("--env CartPole-v1 --algo trpo", "`--algo` cannot be"),
+        ("--env CartPole-v1 --algo sac", "sac cannot be built on CartPole-v1"),
+        ("--env CartPole-v1 --algo ppo --steps 0", "--steps"),
+    ],
+)
+def test_a_wrong_pair_is_refused(script, arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        script("compare", *arguments.split())
+
+
+def test_a_missing_extra_is_named(script, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "rliable", None)
+    with pytest.raises(SystemExit):
+        script("compare", "study.yml")
+    assert "pip install 'sb3-coherent-lktd[bench]'" in capsys.readouterr().err
 
 
 def test_the_probability_of_improvement_is_rliables():

@@ -54,7 +54,11 @@ def suggestion(word: str, known: Collection[str]) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads ``1e-3`` and ``None`` as users mean them, keeps keys as they are typed, and refuses one that comes twice."""
+    """Reads numbers and ``None`` as users mean them, keeps keys as they are typed, and refuses one that comes twice."""
+
+    def construct_whole(self, node: yaml.ScalarNode) -> int | str:
+        """YAML would read ``1:5`` in base 60, and ``010`` in base 8."""
+        return node.value if ":" in node.value else int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
 
     def construct_section(self, node: yaml.MappingNode) -> Section:
         section, own = Section(), [key for key, _ in node.value]
@@ -70,6 +74,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_section)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )

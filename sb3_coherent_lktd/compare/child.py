@@ -1,18 +1,25 @@
 """One run: the Zoo's ``train``, with a callback that writes ``curves.json`` if and only if training completes.
 
-A worker is sent this file's text, and runs it in an empty folder with the Zoo's arguments.
+A worker is sent this file's text, and runs it with the Zoo's arguments. What it writes goes to ``RUN_FOLDER``.
 """
 
 import json
 import os
 import sys
 import threading
+import traceback
+import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
+
+FOLDER = Path(os.environ.get("RUN_FOLDER", ""))
+MOST_WARNINGS = 5
+warned: list[str] = []
 
 
 class Recorder(BaseCallback):
@@ -40,8 +47,13 @@ class Recorder(BaseCallback):
         return True
 
     def _on_training_end(self) -> None:
-        evaluations = np.load(next(Path().rglob("evaluations.npz")))
-        steps, training = evaluations["timesteps"].tolist(), []
+        if (path := next(FOLDER.rglob("evaluations.npz"), None)) is None:
+            if error := sys.exc_info()[1]:  # A class may end its callbacks while an error passes.
+                raise error
+            raise RuntimeError(f"Training stopped at step {self.num_timesteps}, before its first evaluation.")
+        evaluations = np.load(path)
+        steps = evaluations["timesteps"].tolist()
+        training: list[float | None] = []
         ends, rewards = np.array(self.episodes).reshape(-1, 2).T
         for start, stop in zip([0, *steps], steps, strict=False):
             within = rewards[(start < ends) & (ends <= stop)]
@@ -51,8 +63,14 @@ class Recorder(BaseCallback):
             "evaluation": [float(f"{reward:.4g}") for reward in evaluations["results"].mean(axis=1)],
             "training": training,
             "continuity_cost": float(f"{self.changes / self.pairs:.4g}") if self.pairs else None,
+            "warnings": [*dict.fromkeys(warned)][:MOST_WARNINGS],
         }
-        Path("curves.json").write_text(json.dumps(curves, allow_nan=False))
+        (FOLDER / "curves.json").write_text(json.dumps(curves, allow_nan=False))
+
+
+def note_warning(message: Warning | str, *args: Any) -> None:
+    warned.append(str(message)[:300])
+    show_warning(message, *args)
 
 
 def end_with_parent() -> None:
@@ -69,4 +87,9 @@ if __name__ == "__main__":
 
     th.set_flush_denormal(True)  # Adam's moments for dead units decay into denormal numbers, which are slow on Intel.
     sb3_coherent_lktd.register()
-    train()
+    show_warning, warnings.showwarning = warnings.showwarning, note_warning  # type: ignore[assignment]
+    try:
+        train()
+    except Exception as error:  # Its message may have many lines, and others may be printed after it.
+        (FOLDER / "error.txt").write_text("".join(traceback.format_exception_only(error)).strip(), encoding="utf-8")
+        raise

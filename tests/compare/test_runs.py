@@ -1,5 +1,6 @@
 """The comparison command, with real runs."""
 
+import importlib
 import json
 import os
 import signal
@@ -10,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from comparison import running, worker
+
+from sb3_coherent_lktd.compare import running, worker
 
 COMMAND = [sys.executable, Path(__file__).parents[2] / "scripts/compare.py", "study.yml"]
 STUDY = """\
@@ -51,7 +53,7 @@ def prepare(folder, seeds, held):
     (folder / "mine.py").write_text(CALLBACK)
     for seed in held:
         (folder / f"hold-{seed}").touch()
-    return os.environ | {"PYTHONPATH": str(folder), "OMP_NUM_THREADS": "1"}
+    return os.environ | {"OMP_NUM_THREADS": "1"}
 
 
 def wait_for(condition):
@@ -112,6 +114,30 @@ def test_evaluations_have_the_entrys_env_kwargs_and_text_stays_text(tmp_path, mo
     run = {"algo": "a2c", "env": "Paid-v0", "seed": 1, "eval_freq": 10, "eval_episodes": 1, "hyperparams": hyperparams}
     result, _ = worker.execute(run | {"gym_packages": ["paid"]}, running.CHILD)
     assert result["evaluation"] == result["training"] == [3 * len(pay)]
+
+
+def test_a_run_finds_relative_paths_and_sent_modules_and_tells_its_own_error(tmp_path):
+    (tmp_path / "message.txt").write_text("first line\nsecond line")
+    source = (
+        "from stable_baselines3.common.callbacks import BaseCallback\n"
+        "class Fail(BaseCallback):\n"
+        "    def _on_step(self): raise KeyError(open('message.txt').read())\n"
+        "class Stop(BaseCallback):\n"
+        "    def _on_step(self): return False\n"
+    )
+    run = {"algo": "a2c", "env": "CartPole-v1", "seed": 1, "eval_freq": 10, "eval_episodes": 1, "directory": str(tmp_path)}
+    for name, error in [("Fail", "KeyError: 'first line"), ("Stop", "RuntimeError: Training stopped at step 1, before")]:
+        run["hyperparams"] = {"policy": "MlpPolicy", "n_timesteps": 10, "callback": f"sent.mine.{name}"}
+        assert worker.execute(run, running.CHILD, {"sent/mine.py": source.encode()})[0]["error"].startswith(error)
+    assert [path.name for path in tmp_path.iterdir()] == ["message.txt"]
+
+
+def test_the_modules_of_the_working_directory_are_sent(tmp_path, monkeypatch):
+    (tmp_path / "own_task.py").write_text("SIZE = 1")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "own_task", importlib.import_module("own_task"))
+    assert running._own_modules() == {"own_task.py": b"SIZE = 1"}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="watches processes in /proc")

@@ -1,28 +1,20 @@
 """A study, and the runs that it stands for."""
 
-import argparse
-import contextlib
-import copy
 import hashlib
 import importlib
-import io
 import json
 import re
 import sys
-import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import rl_zoo3
-import yaml
-from rl_zoo3.exp_manager import ExperimentManager
 
-from comparison.reading import Section, plain, read, suggestion
-from sb3_coherent_lktd import register
 from sb3_coherent_lktd.common import checks
-from sb3_coherent_lktd.zoo.registration import hyperparams_path
+from sb3_coherent_lktd.compare import entries
+from sb3_coherent_lktd.compare.reading import Section, read, suggestion
+from sb3_coherent_lktd.zoo.registration import register
 
 KEYS = ("environments", "seeds", "arms", "eval_freq", "eval_episodes", "focus", "baseline", "gym_packages")
 ARM_KEYS = ("algo", "config", "entry", "params", "without")
@@ -68,6 +60,8 @@ class Study:
     runs: list[Run]
     #: The arm whose mean score counts as 1 on each environment, in place of the scale's high end.
     baseline: str | None = None
+    #: For each arm and environment that falls back on a ``default`` entry, that entry's file
+    fallbacks: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def only(self, arms: list[str]) -> "Study":
         """Return the study with no other arms than these."""
@@ -105,39 +99,52 @@ def load(path: Path, build_models: bool = True) -> Study:
         if baseline and (bare := [env for env, (_, scale) in environments.items() if scale is None]):
             raise ValueError(f"a gain is counted from the low end of a `scale`, and {bare[0]} has none.")
 
-    cells = []
-    for name in arms:
-        arm = arms.section(name)
-        arm.allow([*ARM_KEYS, "on"], required=["algo"])
-        arm.section("on").allow(environments)
-        for env, (steps, _) in environments.items():
-            special = arm.section("on").section(env)
-            special.allow(ARM_KEYS[1:])
-            algo, hyperparams = _resolve(arm, special, env, path.parent)
-            with arms.at(name):
-                hyperparams["n_timesteps"] = checks.count("n_timesteps", steps or hyperparams.get("n_timesteps"))
-                if hyperparams["n_timesteps"] < evaluation[0]:
-                    raise ValueError(
-                        f"its {hyperparams['n_timesteps']} steps on {env} end before the first evaluation. Lower `eval_freq`."
-                    )
-            cells.append((name, env, algo, hyperparams, [arm.section("params"), special.section("params")]))
-    for name, env, algo, hyperparams, sections in cells if build_models else ():
-        try:
-            _build(algo, env, hyperparams)
-        except Exception as error:
-            named = [
-                (section, key) for section in sections for key in section if re.search(rf"\b{re.escape(key)}\b", str(error))
-            ]
-            section, key = named[-1] if named else (arms, name)
-            with section.at(key):
-                raise ValueError(f"{algo} cannot be built on {env}: {error or type(error).__name__}") from error
+    cells = [cell for name in arms for cell in _cells(arms, name, environments, path.parent, evaluation[0])]
+    for name, env, entry in cells if build_models else ():
+        _check_model(arms, name, env, entry)
     # Seed by seed, so that a study that is stopped early is even.
     runs = [
-        Run(name, env, seed, algo, hyperparams, *evaluation, packages)
+        Run(name, env, seed, entry.algo, entry.hyperparams, evaluation[0], evaluation[1], packages)
         for seed in seeds
-        for name, env, algo, hyperparams, _ in cells
+        for name, env, entry in cells
     ]
-    return Study(path.stem, [*arms], {env: scale for env, (_, scale) in environments.items()}, seeds, focus, runs, baseline)
+    scales = {env: scale for env, (_, scale) in environments.items()}
+    fallbacks = {(name, env): entry.fallback for name, env, entry in cells if entry.fallback}
+    return Study(path.stem, [*arms], scales, seeds, focus, runs, baseline, fallbacks)
+
+
+def _cells(
+    arms: Section, name: str, environments: dict[str, Any], folder: Path, eval_freq: int
+) -> list[tuple[str, str, entries.Entry]]:
+    """Return an arm's entry for each environment."""
+    arm, cells = arms.section(name), []
+    arm.allow([*ARM_KEYS, "on"], required=["algo"])
+    arm.section("on").allow(environments)
+    for env, (steps, _) in environments.items():
+        special = arm.section("on").section(env)
+        special.allow(ARM_KEYS[1:])
+        entry = entries.resolve(arm, special, env, folder)
+        with arms.at(name):
+            steps = entry.hyperparams["n_timesteps"] = checks.count(
+                "n_timesteps", steps or entry.hyperparams.get("n_timesteps")
+            )
+            if steps < eval_freq:
+                raise ValueError(f"its {steps} steps on {env} end before the first evaluation. Lower `eval_freq`.")
+        cells.append((name, env, entry))
+    entries.check_without(arm, {key for *_, entry in cells for key in entry.keys})
+    return cells
+
+
+def _check_model(arms: Section, name: str, env: str, entry: entries.Entry) -> None:
+    """Build a model, and put an error on the line of the parameter that it names, or else on the arm's."""
+    try:
+        entries.build(entry.algo, env, entry.hyperparams)
+    except Exception as error:
+        sections = [each.section("params") for each in (arms.section(name), arms.section(name).section("on").section(env))]
+        named = [(section, key) for section in sections for key in section if re.search(rf"\b{re.escape(key)}\b", str(error))]
+        section, key = named[-1] if named else (arms, name)
+        with section.at(key):
+            raise ValueError(f"{entry.algo} cannot be built on {env}: {error or type(error).__name__}") from error
 
 
 def _arm_at(top: Section, key: str) -> str | None:
@@ -164,7 +171,7 @@ def _import(value: Any) -> list[str]:
 def _seeds(value: Any) -> list[int]:
     seeds: list[int] = []
     for item in value if isinstance(value, list) else str(value).split(","):
-        span = re.fullmatch(r"\s*(\d+)\s*(?:-|\.\.)\s*(\d+)\s*", str(item))
+        span = re.fullmatch(r"\s*(\d+)\s*(?:-|\N{EN DASH}|:|\.\.)\s*(\d+)\s*", str(item))
         first, last = map(int, span.groups()) if span else [checks.whole("seed", item)] * 2
         if not first <= last < min(2**32, first + 100_000):
             raise ValueError(f"{item!r} must be a seed below 2**32, or a rising range of at most 100,000 such as 1-5.")
@@ -179,7 +186,7 @@ def _environments(top: Section) -> dict[str, tuple[int | None, tuple[float, floa
     section = top["environments"]
     if not isinstance(section, Section):
         names = [*map(str, section)] if isinstance(section, list) else [name.strip() for name in str(section).split(",")]
-        section = Section.fromkeys(names)
+        section = Section(dict.fromkeys(names))
         section.file, section.line, section.lines = top.file, top.lines["environments"], {}
     with top.at("environments"):
         if not section:
@@ -199,41 +206,3 @@ def _environments(top: Section) -> dict[str, tuple[int | None, tuple[float, floa
                 checks.refuse("scale", value, "[low, high], the rewards that count as 0 and as 1")
         result[env] = steps, scale
     return result
-
-
-def _resolve(arm: Section, special: Section, env: str, folder: Path) -> tuple[str, dict[str, Any]]:
-    """Return an arm's algorithm, and its Zoo entry for one environment with the study's changes."""
-    with arm.at("algo") as value:
-        if (algo := str(value).strip().lower()) not in rl_zoo3.ALGOS:
-            raise ValueError(f"the Zoo has no `{value}`. {suggestion(algo, rl_zoo3.ALGOS)}")
-    with (special if "config" in special else arm).at("config") as value:
-        name = Path(str(value or f"{algo}.yml")).expanduser()
-        places = [folder / name] if value else []
-        if name == Path(name.name):
-            places += [hyperparams_path(name.stem), Path(rl_zoo3.__file__).parent / "hyperparams" / name]
-        path = next((place for place in places if place.exists()), places[0])
-        entries = yaml.safe_load(path.read_bytes())
-        if not isinstance(entries, dict):
-            raise ValueError(f"{path} is not a Zoo config in YAML.")
-    with (special if "entry" in special else arm).at("entry") as value:
-        is_atari = env not in entries and ExperimentManager.is_atari(env)
-        entry = value or (env if env in entries else "atari" if is_atari else "default")
-        if entry not in entries:
-            raise ValueError(f"{path.name} has no entry for {value or env}. {suggestion(str(value or env), entries)}")
-    hyperparams = dict(entries[entry])
-    for section in (arm, special):
-        with section.at("without") as value:
-            for key in value if isinstance(value, list) else [value] if value else []:
-                if key not in hyperparams and section is special:
-                    raise ValueError(f"the entry {entry} has no `{key}`.")
-                hyperparams.pop(key, None)
-        hyperparams |= plain(section.section("params"))
-    return algo, hyperparams
-
-
-def _build(algo: str, env: str, hyperparams: dict[str, Any]) -> None:
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        (config := Path(folder, "entry.yml")).write_text(yaml.safe_dump({env: copy.deepcopy(hyperparams)}))
-        options = {"config": str(config), "eval_freq": 0, "save_freq": 0, "verbose": 0, "device": "cpu"}
-        model, _ = ExperimentManager(argparse.Namespace(), algo, env, folder, **options).setup_experiment()
-        model.get_env().close()

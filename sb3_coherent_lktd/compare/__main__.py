@@ -1,0 +1,3 @@
+from sb3_coherent_lktd.compare.command import main
+
+main()
