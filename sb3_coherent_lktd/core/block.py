@@ -6,13 +6,26 @@ diagonal halved. Then dz = L⁻¹dr - Φz and d log L[t,t] = Φ[t,t], and the re
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch as th
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sb3_coherent_lktd.core.filter import CHUNK_LENGTH, Message, factorize, filter_sequences, scaled_inputs, working_dtype
+from sb3_coherent_lktd.core.filter import (
+    CHUNK_LENGTH,
+    Marginal,
+    Message,
+    chain_terms,
+    cholesky,
+    factorize,
+    filter_sequences,
+    scaled_inputs,
+    working_dtype,
+)
+
+#: From this many weights in the last layer on, :class:`_Pairs` is the faster form.
+MANY_WEIGHTS = 2500
 
 
 def block_likelihood(
@@ -45,6 +58,51 @@ def block_likelihood(
     return (log_prob, entropy) if by_action else (log_prob.sum(-1), entropy.sum(-1))
 
 
+class _Pairs(NamedTuple):
+    """The joint Gaussian of ``factorize`` for a fast chain, whose excess is a G.
+
+    The actions share the products of each pair of steps' inputs, so no tensor has all of actions, steps and size.
+    """
+
+    pairs: Tensor  # (blocks * steps * steps, size)
+    inherited: Tensor  # (blocks, steps, size), the inputs times how much of the message is left
+    rows: Tensor  # (blocks, actions, rows + 1, size): G and then the mean, times the weights' standard deviation
+    effects: Tensor  # (blocks, actions, rows, steps), of G's rows on the actions
+    correlation: Tensor
+    factor: Tensor
+    innovation: Tensor
+
+    @classmethod
+    def factorize(
+        cls,
+        inputs: Tensor,
+        residuals: Tensor,
+        restarts: Tensor,
+        weight_std: Tensor,
+        action_std: Tensor,
+        beta: float | Tensor,
+        mean: Tensor,
+        excess: Tensor,
+    ) -> "_Pairs":
+        (blocks, steps), (correlation, left) = restarts.shape, chain_terms(restarts, beta, inputs.dtype)
+        pairs, correlation = (inputs.unsqueeze(2) * inputs.unsqueeze(1)).flatten(0, 2), correlation[..., :-1, :-1]
+        products = (weight_std.square() @ pairs.T).view(-1, blocks, steps, steps).transpose(0, 1)
+        inherited, rows = inputs * left[:, 0, :-1], th.cat([excess, mean.unsqueeze(2)], dim=2).mul_(weight_std.unsqueeze(1))
+        effects, offset = (rows.flatten(1, 2) @ inherited.mT).view(*rows.shape[:3], steps).split([excess.shape[2], 1], dim=2)
+        factor = cholesky((effects.mT @ effects).neg_().addcmul_(correlation, products), action_std)
+        innovation = th.linalg.solve_triangular(factor, residuals.mT.unsqueeze(-1) - offset.mT, upper=False)
+        return cls(pairs, inherited, rows, effects, correlation, factor, innovation)
+
+    def marginal(self) -> Marginal:
+        return Marginal(self.innovation.squeeze(-1).mT, self.factor.diagonal(dim1=-2, dim2=-1).mT)
+
+    def gradient(self, of_covariance: Tensor, of_residuals: Tensor, weight_std: Tensor) -> Tensor:
+        """Return that of the weights' log standard deviation, given twice the covariance's."""
+        of_variance = (of_covariance * self.correlation).transpose(0, 1).flatten(1) @ self.pairs
+        of_rows = th.cat([self.effects @ of_covariance, of_residuals.mT], dim=2).flatten(1, 2) @ self.inherited
+        return of_variance.mul_(weight_std.square()).sub_(of_rows.view_as(self.rows).mul_(self.rows).sum((0, 2)))
+
+
 class _Likelihood(th.autograd.Function):
     @staticmethod
     def forward(
@@ -59,7 +117,10 @@ class _Likelihood(th.autograd.Function):
             excess = excess.to(dtype) if isinstance(excess, Tensor) else [part.to(dtype) for part in excess]
         with th.inference_mode():
             inputs = scaled_inputs(features, scale)
-            ctx.factors = factorize(inputs, residuals, restarts, weight_std, action_std, beta, mean, excess)
+            is_short = isinstance(excess, Tensor) and excess.shape[2] < excess.shape[3]
+            by_pairs = is_short and weight_std.numel() >= MANY_WEIGHTS and not ctx.needs_input_grad[0]
+            form = _Pairs.factorize if by_pairs else factorize
+            ctx.factors = form(inputs, residuals, restarts, weight_std, action_std, beta, mean, excess)
             results = ctx.factors.marginal().by_action()
         ctx.constants = weight_std, action_std, scale, mean
         return results[0].to(given, copy=True), results[1].to(given, copy=True)
@@ -73,7 +134,7 @@ class _Likelihood(th.autograd.Function):
     @staticmethod
     @th.inference_mode()
     def _gradients(ctx: Any, of_log_prob: Tensor, of_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        loadings, excess, correlation, left, factor, innovation = ctx.factors
+        factor, innovation = ctx.factors.factor, ctx.factors.innovation
         weight_std, action_std, scale, mean = ctx.constants
         steps = factor.shape[-1]
         inverse = th.linalg.solve_triangular(factor, th.eye(steps, dtype=factor.dtype, device=factor.device), upper=False)
@@ -85,7 +146,12 @@ class _Likelihood(th.autograd.Function):
         inner = lower + lower.tril(-1).mT
         inner.diagonal(dim1=-2, dim2=-1).add_((of_entropy - of_log_prob).mT)
         of_covariance = inverse.mT @ inner @ inverse
+        of_action_log_std = of_covariance.diagonal(dim1=-2, dim2=-1).mT.sum_to_size(action_std.shape) * action_std.square()
+        if isinstance(ctx.factors, _Pairs):
+            of_weight_log_std = ctx.factors.gradient(of_covariance, of_residuals, weight_std)
+            return None, of_residuals.squeeze(-1).mT, of_weight_log_std, of_action_log_std
 
+        loadings, excess, correlation, left, *_ = ctx.factors
         left = left[:, :, :-1]
         of_loadings = (of_covariance * correlation[..., :-1, :-1]) @ loadings
         of_loadings.flatten(0, 1).baddbmm_((of_covariance * left).flatten(0, 1), excess.flatten(0, 1))
@@ -94,5 +160,4 @@ class _Likelihood(th.autograd.Function):
         if ctx.needs_input_grad[0]:
             of_features = (of_loadings * weight_std.unsqueeze(1)).sum(1)[..., :-1] * (1 if scale is None else scale[..., None])
         of_weight_log_std = of_loadings.mul_(loadings).sum((0, 2))
-        of_action_log_std = of_covariance.diagonal(dim1=-2, dim2=-1).mT.sum_to_size(action_std.shape) * action_std.square()
         return of_features, of_residuals.squeeze(-1).mT, of_weight_log_std, of_action_log_std

@@ -187,14 +187,7 @@ def factorize(
     :param mean: With ``excess``, the message.
     :param excess: It may be a list with one item for each sequence, if no gradient is needed.
     """
-    if isinstance(beta, Tensor):  # The extra step is in the last step's chain.
-        beta = th.cat([beta, beta[:, -1:]], dim=1)[:, None, :, None]
-    powers = _powers if isinstance(beta, Tensor) else _cached_powers
-    correlation, left = powers(restarts.shape[1], beta, inputs.dtype, inputs.device)
-    if restarts.any():
-        # Whether the extra step restarts is the next chunk's business.
-        chain = th.nn.functional.pad(restarts, (0, 1)).cumsum(1)[:, None, :, None]
-        correlation, left = (chain == chain.mT) * correlation, (chain == 0) * left
+    correlation, left = chain_terms(restarts, beta, inputs.dtype)
     loadings, inherited = inputs.unsqueeze(1) * weight_std.unsqueeze(1), left[:, :, :-1]
     if isinstance(excess, Tensor):
         excess = inherited * _times_excess(loadings, excess)
@@ -207,6 +200,26 @@ def factorize(
         excess.mul_(inherited)
 
     covariance = th.addcmul(correlation[..., :-1, :-1] * (loadings @ loadings.mT), excess @ loadings.mT, inherited.mT)
+    factor = cholesky(covariance, action_std)
+    residuals = th.addcmul(residuals.mT.unsqueeze(-1), inherited, loadings @ mean.unsqueeze(-1), value=-1)
+    return Factors(loadings, excess, correlation, left, factor, th.linalg.solve_triangular(factor, residuals, upper=False))
+
+
+def chain_terms(restarts: Tensor, beta: float | Tensor, dtype: th.dtype) -> tuple[Tensor, Tensor]:
+    """Return the ``correlation`` and the ``left`` of :class:`Factors`."""
+    if isinstance(beta, Tensor):  # The extra step is in the last step's chain.
+        beta = th.cat([beta, beta[:, -1:]], dim=1)[:, None, :, None]
+    powers = _powers if isinstance(beta, Tensor) else _cached_powers
+    correlation, left = powers(restarts.shape[1], beta, dtype, restarts.device)
+    if restarts.any():
+        # Whether the extra step restarts is the next chunk's business.
+        chain = th.nn.functional.pad(restarts, (0, 1)).cumsum(1)[:, None, :, None]
+        correlation, left = (chain == chain.mT) * correlation, (chain == 0) * left
+    return correlation, left
+
+
+def cholesky(covariance: Tensor, action_std: Tensor) -> Tensor:
+    """Add the independent noise to the covariance that the weights cause, in place, and factorise it."""
     variance = action_std.square().mT if action_std.dim() > 1 else action_std.square().unsqueeze(1)
     covariance.diagonal(dim1=-2, dim2=-1).add_(variance)
     factor, failed = th.linalg.cholesky_ex(covariance)
@@ -215,8 +228,7 @@ def factorize(
             "The actions' log-probability is not finite: their covariance is singular or has overflowed. "
             "Normalize the observations, lower the learning rate, or raise `action_std_init` or `beta`."
         )
-    residuals = th.addcmul(residuals.mT.unsqueeze(-1), inherited, loadings @ mean.unsqueeze(-1), value=-1)
-    return Factors(loadings, excess, correlation, left, factor, th.linalg.solve_triangular(factor, residuals, upper=False))
+    return factor
 
 
 def _times_excess(loadings: Tensor, excess: Tensor) -> Tensor:
