@@ -58,6 +58,20 @@ def stored(path: Path, quick: bool, seeds: Sequence[int]) -> dict[str, list[dict
     return {arm: [run for run in groups.get((arm, fingerprint(arm, quick)), []) if run["seed"] in seeds] for arm in ARMS}
 
 
+def summarise(runs: dict[str, list[dict[str, Any]]]) -> None:
+    """Print each measure's mean over the actions and the runs, and in brackets the paper's figure."""
+    rows = []
+    for index, (arm, results) in enumerate(runs.items()):
+        if results:
+            cells = [f"{np.mean([result[metric] for result in results]):.3f}" for metric in TABLES]
+            for column, metric in enumerate(TABLES):
+                for figures in PAPER.get(metric, [])[index : index + 1]:
+                    cells[column] += f" ({float(figures.split()[-1]):g})"
+            rows.append([ARMS[arm].title, *cells, f"{np.median([result['effective_size'] for result in results]):.0f}"])
+    names = ["MSE of Q", "MSE of the votes", "Sub-optimal actions", "Coverage", "Width", "Interval score", "Effective size"]
+    print_table(["Sampler", *names], rows)
+
+
 def report(runs: dict[str, list[dict[str, Any]]]) -> None:
     """Print each table, with the mean over the runs, its standard error, and in brackets the paper's figure."""
     for metric, title in TABLES.items():
@@ -74,15 +88,8 @@ def report(runs: dict[str, list[dict[str, Any]]]) -> None:
                 rows.append([ARMS[arm].title, len(results), *cells])
         print(f"\n{title}\n")
         print_table(["Sampler", "Runs", "North", "East", "South", "West", "Average"], rows)
-    print("\nMedian effective sample size\n")
-    print_table(
-        ["Sampler", "Effective size"],
-        [
-            [ARMS[arm].title, np.median([each["effective_size"] for each in results]).round()]
-            for arm, results in runs.items()
-            if results
-        ],
-    )
+    print("\nAll together\n")
+    summarise(runs)
 
 
 def main() -> None:

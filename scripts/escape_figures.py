@@ -19,13 +19,15 @@ PAPER, ADAM, TUNED = (ARMS[name].title for name in ("paper", "adam1e-3", "tuned"
 
 
 def densities(models: dict[str, Any]) -> Figure:
-    figure, panels = plt.subplots(2, 2, figsize=(10, 6), sharex="col", layout="constrained")
+    figure, panels = plt.subplots(2, 2, figsize=(12, 6), sharex="col", layout="constrained")
     for row, title in zip(panels, (PAPER, TUNED), strict=True):
         for ax, state in zip(row, [(0.45, 0.45), (0.45, 0.95)], strict=True):
             plot_q_densities(models[title], np.array(state), ACTION_NAMES, ax=ax)
             for action, value in enumerate(optimal_q(state)):
                 ax.axvline(value, color=f"C{action}", linestyle=(3 * (action // 2), (3, 3)))
             ax.set_title(f"{title}, at {state}")
+            ax.legend(title="Votes", loc="upper left", bbox_to_anchor=(1, 1))
+    figure.legend([plt.Line2D([], [], color="grey", linestyle="--")], ["Q*"], loc="outside lower center", frameon=False)
     return figure
 
 
@@ -33,7 +35,7 @@ def votes(models: dict[str, Any]) -> Figure:
     centres = grid_centres()
     rows = {"Mean optimal policy": optimal_probabilities(centres)}
     rows |= {title: models[title].predict_q(centres).votes for title in (PAPER, ADAM, TUNED)}
-    figure = plt.figure(figsize=(10, 10.5), layout="constrained")
+    figure = plt.figure(figsize=(10.5, 10.5), layout="constrained")
     for row, (title, shares) in zip(figure.subfigures(len(rows), 1), rows.items(), strict=True):
         with_goal = np.vstack([shares, np.full(4, np.nan)]).reshape(10, 10, 4)
         draw_shares(row, with_goal, ((0, 1), (0, 1)), ACTION_NAMES)
@@ -51,9 +53,11 @@ def surfaces(models: dict[str, Any]) -> Figure:
         else:
             x, y = np.meshgrid(*[(np.arange(10) + 0.5) / 10] * 2)
             ax.plot_surface(x, y, optimal_q(np.stack([x, y], axis=-1)).max(-1), color="lightgrey")
+            ax.locator_params(nbins=3, prune="lower")
             ax.view_init(elev=25, azim=-115)
             ax.set_box_aspect(None, zoom=0.85)
         ax.set(title=title, xlabel="x", ylabel="y", zlabel="", zlim=(-8, 0))
+    figure.get_layout_engine().set(rect=(0, 0, 0.97, 1))
     return figure
 
 

@@ -12,6 +12,7 @@ import seaborn as sns
 from gymnasium import spaces
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
 from numpy.typing import ArrayLike
 
 from sb3_coherent_lktd.common import checks
@@ -51,10 +52,26 @@ def plot_q_densities(
 def plot_vote_map(
     model: EnsemblePredictor, action_names: Sequence[str] | None = None, *, cells: int = 10, **grid: Any
 ) -> Figure:
-    """Plot each action's share of the votes (eq. 22). ``grid`` holds the other arguments of :func:`predict_grid`."""
-    q, bounds = predict_grid(model, cells, **grid)
-    figure = plt.figure(figsize=(2.3 * q.votes.shape[1] + 1, 2.6), layout="constrained")
-    draw_shares(figure, q.votes.reshape(cells, cells, -1), bounds, action_names, grid.get("coordinates", (0, 1)))
+    """Plot each action's share of the votes (eq. 22), and hatch the cells of which the replay buffer holds nothing.
+
+    :param grid: The other arguments of :func:`predict_grid`.
+    """
+    (q, bounds), coordinates = predict_grid(model, cells, **grid), grid.get("coordinates", (0, 1))
+    figure = plt.figure(figsize=(2.5 * q.votes.shape[1] + 1, 2.9), layout="constrained")
+    panels = draw_shares(figure, q.votes.reshape(cells, cells, -1), bounds, action_names, coordinates)
+    buffer, normalizer = model._dqn.replay_buffer, model._dqn.get_vec_normalize_env()
+    if buffer is None or buffer.size() == 0:  # A loaded model has none of its data.
+        return figure
+    visits = buffer.observations[: buffer.size()].reshape(buffer.size() * buffer.n_envs, -1)
+    if normalizer and grid.get("raw") is False:
+        visits = normalizer.normalize_obs(visits)
+    counts, xs, ys = np.histogram2d(visits[:, coordinates[0]], visits[:, coordinates[1]], cells, np.sort(bounds))
+    style: dict[str, Any] = {"fill": False, "hatch": "////", "edgecolor": "darkgrey", "linewidth": 0}
+    for ax in panels:
+        for column, row in np.argwhere(counts == 0):
+            ax.add_patch(Rectangle((xs[column], ys[row]), xs[1] - xs[0], ys[1] - ys[0], **style))
+    if not counts.all():
+        figure.legend([Patch(**style)], ["No data in the replay buffer"], loc="outside lower center", frameon=False)
     return figure
 
 
@@ -71,6 +88,7 @@ def plot_value_surface(model: EnsemblePredictor, *, cells: int = 20, ax: Axes | 
     axes.plot_surface(*_centres(bounds, cells), values.mean(0), facecolors=colours.to_rgba(values.std(0)), shade=False)
     first, second = grid.get("coordinates", (0, 1))
     axes.set(xlabel=f"obs[{first}]", ylabel=f"obs[{second}]", zlabel="Value")
+    axes.locator_params(nbins=3, prune="lower")  # The two lowest ticks would meet in the near corner.
     axes.view_init(elev=25, azim=-115)
     axes.set_box_aspect(None, zoom=0.85)  # Layout engines leave no room for the labels of a 3D plot.
     axes.figure.colorbar(colours, ax=axes, shrink=0.6, label="Standard deviation")
@@ -113,14 +131,16 @@ def draw_shares(
     bounds: Bounds,
     action_names: Sequence[str] | None = None,
     coordinates: tuple[int, int] = (0, 1),
-) -> None:
-    """Draw shares of shape (rows, columns, actions) into a figure or a subfigure, with one panel for each action."""
+) -> Sequence[Axes]:
+    """Draw shares of shape (rows, columns, actions) into a figure or a subfigure, and return each action's panel."""
     panels = figure.subplots(1, shares.shape[-1], sharey=True, squeeze=False)[0]
     for ax, name, share in zip(panels, _names(action_names, len(panels)), np.moveaxis(shares, -1, 0), strict=True):
         image = ax.imshow(share, origin="lower", extent=(*bounds[0], *bounds[1]), vmin=0, vmax=1, aspect="auto")
         ax.set(title=name, xlabel=f"obs[{coordinates[0]}]")
+        ax.locator_params(nbins=3)
     panels[0].set_ylabel(f"obs[{coordinates[1]}]")
     figure.colorbar(image, ax=panels, label="Share of the votes")
+    return panels
 
 
 def _centres(bounds: Bounds, cells: int) -> Sequence[np.ndarray]:

@@ -42,6 +42,13 @@ def test_the_vote_map_has_the_first_coordinate_across_and_the_second_up(model):
     assert figure.axes[0].images[0].origin == "lower" and figure.axes[0].get_xlim() == (0, 4)
 
 
+def test_the_vote_map_hatches_the_cells_with_no_data(model):
+    assert not plot_vote_map(model).axes[0].patches
+    for point in ([0.5, 0.5, 0], [0.5, -0.5, 0], [-0.5, 0.5, 9], [-7, -7, 0]):
+        model.replay_buffer.add(np.array(point), np.zeros(3), np.zeros(1), 0, False, [{}])
+    assert [patch.get_xy() for patch in plot_vote_map(model, cells=2).axes[0].patches] == [(-1, -1)]
+
+
 def test_maps_are_in_the_tasks_own_units(model):
     model.set_env(env := VecNormalize(model.env))
     env.obs_rms.mean[1] = 5
