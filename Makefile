@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# The pinned versions need Python 3.11. On 3.10, pip chooses.
+PINS = $(shell $(PYTHON) -c "import sys; print('--constraint constraints.txt' * (sys.version_info >= (3, 11)))")
 
 .PHONY: train test lint install
 
@@ -23,5 +25,5 @@ install: $(INSTALLED)
 # An editable install copies the start-up hook, so a change to it needs a new install.
 $(INSTALLED): pyproject.toml constraints.txt $(wildcard sb3_coherent_lktd/zoo/startup/*.*)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet $(PINS) --editable ".[dev]"
 	touch $@

@@ -51,7 +51,11 @@ class CoherentAlgorithm(CheckedAlgorithm):
     @property
     def _noise(self) -> Any:
         """The coherent layer, which knows the defaults, or the settings until that is built."""
-        return self.policy.layer if hasattr(self, "policy") else self.settings
+        if not hasattr(self, "policy"):
+            return self.settings
+        if hasattr(self, "_chain"):  # The policy may have been copied or built again.
+            self.policy.layer.share(self.settings)
+        return self.policy.layer
 
     def _construct(self, parent_init: Callable[..., None], arguments: dict[str, Any]) -> None:
         """Do a constructor's work: keep our arguments, and pass the others on.
@@ -123,6 +127,7 @@ class CoherentAlgorithm(CheckedAlgorithm):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         if len(self._chain.boldness.bold) != self.n_envs:
             self._start_chain(None)
+        self.policy.layer.share(self.settings)
         self._guard_optimizers()
         return super()._setup_learn(*args, **kwargs)
 
@@ -173,6 +178,10 @@ class CoherentAlgorithm(CheckedAlgorithm):
             if state is None and exact_match:
                 warnings.warn(f"The saved `{name}` is of another kind than this model's. Its state is left out.", stacklevel=2)
             parameters = parameters | {name: state or layer.optimizer.state_dict()}
+        if not exact_match and "policy" in parameters:  # gSDE's `log_std` has our name and another shape.
+            shapes = {key: value.shape for key, value in self.policy.state_dict().items() if key.endswith("log_std")}
+            kept = {key: value for key, value in parameters["policy"].items() if shapes.get(key, value.shape) == value.shape}
+            parameters = parameters | {"policy": kept}
         super().set_parameters(parameters, exact_match, device)
 
     def _values_to_save(self) -> dict[str, Any]:

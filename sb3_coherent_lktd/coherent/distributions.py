@@ -13,7 +13,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import distributions as stock
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Normal
+from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence, register_kl
 
 from sb3_coherent_lktd.coherent.actions import choice_sizes, first_choices, to_env_action
 from sb3_coherent_lktd.coherent.blocks import history_of
@@ -157,6 +157,16 @@ class ArgmaxNormal(_Discrete):
         return -probs * probs.clamp(min=1e-30).log()
 
 
+@register_kl(SignNormal, SignNormal)
+def _binary_divergence(first: SignNormal, second: SignNormal) -> Tensor:
+    return kl_divergence(Bernoulli(first.probs), Bernoulli(second.probs))
+
+
+@register_kl(ArgmaxNormal, ArgmaxNormal)
+def _choice_divergence(first: ArgmaxNormal, second: ArgmaxNormal) -> Tensor:
+    return th.stack([kl_divergence(first[group], second[group]) for group in range(len(first))]).sum(0)
+
+
 class CoherentDistribution(stock.Distribution):
     """What all of them share. The policy fills in the last layer, and each thread has a copy of its own."""
 
@@ -189,6 +199,14 @@ class CoherentDistribution(stock.Distribution):
         blank = object.__new__(type(self))
         vars(blank).update(vars(self), features=None, draw=None, _distribution=None)
         return blank
+
+    def __reduce__(self) -> tuple:
+        """The coherent form of a user's class has no name to be found by."""
+        return _new_distribution, (vars(type(self)).get("made_from", type(self)),), vars(self)
+
+
+def _new_distribution(cls: type) -> CoherentDistribution:
+    return object.__new__(coherent_class(cls))
 
 
 class CoherentGaussian(CoherentDistribution, stock.DiagGaussianDistribution):
@@ -252,7 +270,7 @@ def coherent_class(cls: type) -> type[CoherentDistribution]:
         return cls
     for parent, coherent in COHERENT_FORMS.items():
         if issubclass(cls, parent):
-            return coherent if cls is parent else type(cls.__name__, (cls, coherent), {})
+            return coherent if cls is parent else type(cls.__name__, (cls, coherent), {"made_from": cls})
     raise ValueError(
         f"`action_dist` is a {cls.__name__}, but coherent noise needs a Gaussian to add to. "
         f"It must derive from one of {', '.join(parent.__name__ for parent in COHERENT_FORMS)}."

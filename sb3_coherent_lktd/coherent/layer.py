@@ -103,15 +103,25 @@ class CoherentLayer(BasePolicy):
         more = {"adaptive_noise": self.adaptive_noise, "weight_std_init": self.weight_std_init}
         return super()._get_constructor_parameters() | self.settings() | more
 
+    def share(self, settings: NoiseSettings) -> None:
+        """Take an algorithm's settings from now on. What they leave open keeps the value that it has here."""
+        if settings is not self.noise_settings:
+            settings.fill({name: getattr(self.noise_settings, name) for name in POLICY_ARGUMENTS})
+            self.noise_settings = settings
+
     def adopt(self, settings: NoiseSettings) -> None:
-        """Share an algorithm's settings from now on. What they leave open keeps the value that it has here."""
+        """Share the settings of the algorithm that has just built this, and start with the noise that they ask for."""
         own, learn = self.noise_settings, settings.learn_action_std
-        settings.fill({name: getattr(own, name) for name in POLICY_ARGUMENTS})
-        self.noise_settings = settings
-        if (own.weight_std_init, own.action_std_init) != (settings.weight_std_init, settings.action_std_init):
+        self.share(settings)
+        is_new = (own.weight_std_init, own.action_std_init) != (settings.weight_std_init, settings.action_std_init)
+        if is_new or self.count_features() + 1 != self.weight_log_std.shape[1]:  # A subclass may have replaced the network.
             self.reset_stds()
         if learn is not None:
             self.learn_action_std = learn
+
+    def count_features(self) -> int:
+        """Return how many enter the last layer."""
+        return self.weight_log_std.shape[1] - 1
 
     def reset_stds(self) -> None:
         """Give ``log_std`` and ``weight_log_std`` their starting values."""

@@ -1,6 +1,7 @@
 """What :class:`CoherentSAC`, :class:`CoherentTQC` and :class:`CoherentTD3` add to their parents."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -37,6 +38,7 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
     #: The chains go on only if the next action is for those observations, which it is not after a reset.
     _last_step: tuple[Any, np.ndarray] | None = None
     _chain_acted = False
+    _is_storing = False
     _updates_at_last_step = 0
 
     @staticmethod
@@ -50,6 +52,7 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
     def _setup_model(self) -> None:
         super()._setup_model()
         enclose(self, "_sample_action", self._act)
+        enclose(self, "_store_transition", self._store)
 
     def _start_chain(self, seed: int | None) -> None:
         super()._start_chain(seed)
@@ -118,10 +121,21 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
-        self._follow_episodes(self.policy.unscale_action(buffer_action), reward, dones, infos)
-        if self._chain_acted:
-            self._last_step = self._last_obs, np.array(dones, dtype=bool)
+        self._store(super()._store_transition, replay_buffer, buffer_action, new_obs, reward, dones, infos)
+
+    def _store(self, store: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Follow the episodes while a method stores a step. The outermost call has the arguments of SB3's loop."""
+        was_storing, self._is_storing = self._is_storing, True
+        try:
+            store(*args, **kwargs)
+        finally:
+            self._is_storing = was_storing
+        if not was_storing:
+            step = inspect.signature(store).bind(*args, **kwargs).args if kwargs else args
+            _, buffer_action, _, reward, dones, infos = step
+            self._follow_episodes(self.policy.unscale_action(buffer_action), reward, dones, infos)
+            if self._chain_acted:
+                self._last_step = self._last_obs, np.array(dones, dtype=bool)
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         self._guard_optimizers()
@@ -161,4 +175,5 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
         super().dump_logs()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_last_step", "_chain_acted", "_updates_at_last_step", "_sample_action"]
+        state = ["_last_step", "_chain_acted", "_is_storing", "_updates_at_last_step"]
+        return [*super()._excluded_save_params(), *state, "_sample_action", "_store_transition"]

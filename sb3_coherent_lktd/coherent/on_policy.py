@@ -132,8 +132,8 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
             checks.check_finite("value loss", float(errors @ errors))
         self._guard_optimizers()
         train = super().train
-        # A user's loop may pair a minibatch's returns with its observations.
-        shuffles = is_stock(train) and self._critic_needs_single_steps()
+        # A user's loop or buffer may pair a minibatch's returns with its observations.
+        shuffles = is_stock(train) and is_stock(type(self.rollout_buffer).get) and self._critic_needs_single_steps()
         with self.rollout_buffer.shuffling_critic_steps() if shuffles else contextlib.nullcontext():
             train()
 

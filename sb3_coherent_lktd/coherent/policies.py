@@ -43,7 +43,7 @@ def resolve_log_std_init(action_std_init: float | None, log_std_init: Any) -> fl
     """Return the starting ``log_std`` from the two arguments that can set it."""
     log_std = checks.optional(checks.finite)("log_std_init", log_std_init)
     if log_std is None:
-        return math.log(DEFAULT_ACTION_STD if action_std_init is None else action_std_init)
+        return math.log(action_std_init or DEFAULT_ACTION_STD)
     if action_std_init is not None and not math.isclose(log_std, math.log(action_std_init), abs_tol=1e-6):
         raise ValueError(
             f"`action_std_init`={action_std_init} and `log_std_init`={log_std} set the same noise to two values. Give one."
@@ -70,7 +70,7 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         kwargs = self._stock_arguments(ActorCriticPolicy, args, kwargs, SDE_DEFAULTS)
         self._squashes = bool(kwargs.pop("squash_output", False))
         self._given_log_std = kwargs.get("log_std_init")
-        kwargs["log_std_init"] = resolve_log_std_init(self.noise_settings.action_std_init, self._given_log_std)
+        kwargs["log_std_init"] = self._initial_log_std()
         super().__init__(**kwargs)
         if not hasattr(self, "weight_log_std"):  # A subclass has a `_build` of its own.
             self.optimizer.add_param_group({"params": self._add_noise()})
@@ -105,17 +105,23 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
 
     def initial_weight_log_std(self) -> Tensor:
         """Return the starting ``weight_log_std``. By default it follows the present action noise."""
-        n_features = self.mlp_extractor.latent_dim_pi
+        n_features = self.count_features()
         if self.weight_std_init is not None:
             return self.log_std.new_full((len(self.log_std), n_features + 1), math.log(self.weight_std_init))
         relative = self.log_std.new_tensor([DEFAULT_WEIGHT_STD / math.sqrt(n_features)] * n_features + [DEFAULT_BIAS_STD])
         return self.log_std.detach()[:, None] + relative.log()
 
+    def _initial_log_std(self) -> float:
+        return resolve_log_std_init(self.noise_settings.action_std_init, self._given_log_std)
+
+    def count_features(self) -> int:
+        return self.mlp_extractor.latent_dim_pi
+
     @th.no_grad()
     def reset_stds(self) -> None:
-        self.log_std_init = resolve_log_std_init(self.noise_settings.action_std_init, self._given_log_std)
+        self.log_std_init = self._initial_log_std()
         self.log_std.fill_(self.log_std_init)
-        self.weight_log_std.copy_(self.initial_weight_log_std())
+        self.weight_log_std.data = self.initial_weight_log_std()
 
     def count_stock_parameters(self) -> int:
         return len([*self.parameters()]) - (1 if isinstance(self.action_space, spaces.Box) else 2)
@@ -142,6 +148,8 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
             actions, *_ = self(obs)
         if not means:
             return "the action is not sampled from `action_dist`"
+        if actions.numel() != len(actions) * math.prod(self.action_space.shape or ()):
+            return "the action is the Gaussian behind a choice, and not `action_dist.sample()`"
         mean = self.weight_log_std.new_zeros(len(actions), *self.weight_log_std.shape)
         blocks = Blocks(len(mean), means[0], mean.new_ones(len(mean), 1, dtype=th.bool), (mean, th.diag_embed(mean)))
         self.evaluate_actions(obs, blocks.attach(actions))

@@ -24,7 +24,8 @@ from sb3_coherent_lktd.coherent.off_policy import CoherentOffPolicyAlgorithm
 from sb3_coherent_lktd.coherent.settings import NoiseSettings
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.calls import hooked
-from sb3_coherent_lktd.common.settings import View, setting
+from sb3_coherent_lktd.common.settings import setting
+from sb3_coherent_lktd.core import chain
 
 SelfCoherentTD3 = TypeVar("SelfCoherentTD3", bound="CoherentTD3")
 
@@ -33,6 +34,10 @@ DEFAULT_NOISE_STD = 0.1
 ADAPTATION_RATE, FASTEST_FALL = 0.01, 20
 #: A bold episode's least factor on the weight noise. With a saturated actor a fixed size would change no action.
 BOLD_SCALE = 3.0
+#: The weight noise stops growing at this variance before tanh, since a target may be out of reach.
+MOST_VARIANCE = 1e4
+#: About the most that clipped Gaussian noise moves an action
+MOST_NOISE_STD = 0.8
 #: Sixteen equally likely values of a standard normal
 _QUANTILES = special.ndtri((np.arange(16) + 0.5) / 16)
 
@@ -41,27 +46,31 @@ class CoherentTD3Policy(CoherentPolicy, CoherentLayer, TD3Policy):
     """Policy for :class:`CoherentTD3`. The actor is the stock one or a user's, and its last linear layer gets the noise."""
 
     trained_by = "CoherentTD3"
-    remedy = "The actions must come from the last `nn.Linear` of the actor that has one output for each action."
+    remedy = "The actions must come from the last `nn.Linear` with one output for each, in `actor.mu` or else in the actor."
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for name in kwargs.keys() & {"action_std_init", "learn_action_std", "learn_noise_features"}:
             checks.refuse(name, kwargs[name], "left out: TD3 has no independent noise, and learns none")
         self._take_settings(kwargs)
         super().__init__(**self._stock_arguments(TD3Policy, args, kwargs, {}))
-        n_actions, n_features = self._last_layer().weight.shape
-        self.register_buffer("weight_log_std", th.empty(n_actions, n_features + 1, device=self.device))
-        self.register_buffer("log_std", th.full((n_actions,), -math.inf, device=self.device), persistent=False)
+        no_noise = th.full((self._last_layer().out_features,), -math.inf, device=self.device)
+        self.register_buffer("log_std", no_noise, persistent=False)
         self.reset_stds()
 
     def _last_layer(self) -> nn.Linear:
         size = math.prod(self.action_space.shape or ())
-        layers = [layer for layer in self.actor.modules() if isinstance(layer, nn.Linear) and layer.out_features == size]
+        modules = [*self.actor.modules(), *getattr(self.actor, "mu", self.actor).modules()]
+        layers = [layer for layer in modules if isinstance(layer, nn.Linear) and layer.out_features == size]
         if not layers:
             raise ValueError(f"Coherent exploration cannot honour `make_actor`. {self.remedy}")
         return layers[-1]
 
+    def count_features(self) -> int:
+        return self._last_layer().in_features
+
     def reset_stds(self) -> None:
-        n_features = self.weight_log_std.shape[1] - 1
+        n_features = self.count_features()
+        self.register_buffer("weight_log_std", self.log_std.new_empty(len(self.log_std), n_features + 1))
         self.weight_log_std[:, :-1] = math.log(self.weight_std_init or DEFAULT_NOISE_STD / math.sqrt(n_features))
         self.weight_log_std[:, -1] = math.log(self.weight_std_init or DEFAULT_NOISE_STD / 2)
 
@@ -73,12 +82,38 @@ class CoherentTD3Policy(CoherentPolicy, CoherentLayer, TD3Policy):
         draws = [draw]
 
         def perturb(_: nn.Module, inputs: tuple[Tensor], mean: Tensor) -> Tensor:
-            if not draws:
+            weight_std = self.weight_log_std.exp()
+            if not self.is_acting:
                 return mean
-            return mean + draws.pop()(mean, inputs[0], self.weight_log_std.exp(), self.log_std.exp())
+            if not draws:  # As in the other classes, a step's further samples come from the marginal.
+                return mean + chain.coherent_variance(inputs[0], weight_std).sqrt() * th.randn_like(mean)
+            return mean + draws.pop()(mean, inputs[0], weight_std, self.log_std.exp())
 
         with hooked([self._last_layer()], perturb):
             yield
+
+    def find_fault(self, observations: Any) -> str | None:
+        with self.acting(lambda mean, *_: -mean - th.arange(mean.shape[1]).to(mean)):
+            first = self.predict(observations)[0]
+        with self.acting(lambda mean, *_: -mean + th.arange(mean.shape[1]).to(mean) + 1):
+            return "the action does not get that layer's noise" if (self.predict(observations)[0] == first).all() else None
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Given nothing but an observation, or under a stock algorithm, it adds no noise, as TD3 does."""
+        if deterministic is None:
+            deterministic = state is None and episode_start is None and not self.is_acting
+        was_acting = self.is_acting
+        self._thread.is_acting &= not deterministic  # TD3's actor has no such argument.
+        try:
+            return super().predict(observation, state, episode_start, deterministic or self._has_stock_algorithm)
+        finally:
+            self._thread.is_acting = was_acting
 
 
 class CoherentTD3CnnPolicy(CoherentTD3Policy):
@@ -116,9 +151,8 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
     }
     plain_class = TD3
     settings_class = TD3Settings
+    settings: TD3Settings
     _noise_optimizer = None
-
-    action_noise_std = View()
 
     def __init__(
         self,
@@ -156,20 +190,35 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
     ) -> None:
         self._construct(super().__init__, locals())
 
+    @property
+    def action_noise_std(self) -> float:
+        """If it was not set, it follows ``action_noise``, which a callback may anneal."""
+        if self.settings.action_noise_std is not None:
+            return self.settings.action_noise_std
+        noise = getattr(self.action_noise, "noises", [self.action_noise])[0]
+        sigma = getattr(noise, "_sigma", getattr(noise, "sigma", DEFAULT_NOISE_STD))
+        return min(float(np.sqrt(np.mean(np.square(sigma)))), MOST_NOISE_STD)
+
+    @action_noise_std.setter
+    def action_noise_std(self, std: float | None) -> None:
+        self.settings.action_noise_std = std
+
     def _read_settings(self) -> None:
         super()._read_settings()
-        given, self.action_noise = self.action_noise, None
-        size = float(np.sqrt(np.mean(np.square(getattr(getattr(given, "base_noise", given), "_sigma", 0)))))
-        self.settings.fill({"action_noise_std": size or DEFAULT_NOISE_STD})
-        if given is not None:
+        if self.action_noise is not None:
             read = f"with `action_noise_std`={self.action_noise_std:.3g}"
             warnings.warn(f"Coherent exploration takes the place of `action_noise`, {read}.", stacklevel=2)
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return super()._sample_action(learning_starts, None, n_envs)
 
     def _adapt_noise(self, mean: np.ndarray, calm_variance: np.ndarray) -> None:
         # The expected distance, and not this step's: that would fight a slow chain, and pull it back to the mean.
         moved = np.tanh(mean[..., None] + np.sqrt(calm_variance)[..., None] * _QUANTILES) - np.tanh(mean)[..., None]
-        ratio = float(np.square(moved).mean()) / self.action_noise_std**2
-        if math.isfinite(ratio):
+        ratio = float(np.square(moved).mean()) / max(self.action_noise_std, 1e-6) ** 2
+        if ratio > 1 or calm_variance.mean() < MOST_VARIANCE:
             self.policy.weight_log_std += ADAPTATION_RATE * max(1 - ratio, -FASTEST_FALL)
 
     def _bold_scale(self, calm_std: np.ndarray) -> np.ndarray:
@@ -186,9 +235,7 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
         deterministic: bool | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Return an action and the state of its noise. Given nothing but an observation it adds no noise, as TD3 does."""
-        if deterministic is None:
-            deterministic = state is None and episode_start is None and not self.policy.is_acting
-        return super().predict(observation, state, episode_start, deterministic)
+        return super().predict(observation, state, episode_start, deterministic)  # type: ignore[arg-type]
 
     def learn(
         self: SelfCoherentTD3,

@@ -52,7 +52,8 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
             vars(self).pop("replay_buffer", None)
         super()._setup_model()
         self._chosen_buffer_class = self.replay_buffer_class if chooses else None
-        self._make_replay_buffer(1)  # Wrong arguments are refused now, and not at the first step.
+        if self.replay_buffer_class.__module__.startswith("stable_baselines3."):  # A user's may need its full size.
+            self._make_replay_buffer(1)  # Wrong arguments are refused now, and not at the first step.
 
     def _buffer_class_was_chosen(self) -> bool:
         if self._loaded_format != 0:

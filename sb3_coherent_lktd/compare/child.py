@@ -32,6 +32,8 @@ class Recorder(BaseCallback):
         self.last: tuple[np.ndarray, np.ndarray] | None = None
 
     def _on_step(self) -> bool:
+        if "infos" not in self.locals:  # ARS has a loop of another kind.
+            return True
         self.episodes += [
             (self.num_timesteps, float(info["episode"]["r"])) for info in self.locals["infos"] if "episode" in info
         ]

@@ -1,4 +1,4 @@
-"""Run a study of arms, environments and seeds through the Zoo, and report on it. docs/studies.md has the format.
+"""Run a study of arms, environments and seeds through the Zoo, and report on it.
 
 python -m sb3_coherent_lktd.compare --env Hopper-v5 --algo ppo    # the stock class beside ours, with no file
 python -m sb3_coherent_lktd.compare study.yml                     # run what is missing, then report

@@ -20,6 +20,8 @@ class Section(dict[str, Any]):
     file = ""
     line = 1
     lines: dict[str, int]
+    #: The keys that were typed as whole numbers
+    numbers: frozenset[str] = frozenset()
 
     @contextmanager
     def at(self, key: str) -> Iterator[Any]:
@@ -70,6 +72,7 @@ class _Loader(yaml.SafeLoader):
         self.flatten_mapping(node)
         for key, value in node.value:
             section[key.value], section.lines[key.value] = self.construct_object(value, deep=True), key.start_mark.line + 1
+        section.numbers = frozenset(key.value for key, _ in node.value if key.style is None and key.value.isdecimal())
         return section
 
 
@@ -94,6 +97,6 @@ def read(path: Path) -> Section:
 
 def plain(value: Any) -> Any:
     """Return a copy with ordinary dicts."""
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Section):
+        return {int(key) if key in value.numbers else key: plain(item) for key, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, list) else value

@@ -44,14 +44,20 @@ def gather(study: Study, pairs: list[tuple[Run, Record | None]]) -> tuple[list[i
         good, first = [record for _, record in runs if record["status"] == "finished"], runs[0][0]
         planned = np.arange(first.eval_freq, first.hyperparams["n_timesteps"] + 1, first.eval_freq)
         # On-policy runs go on to the end of a rollout. Evaluations beyond the planned steps would favour them.
-        steps = min((record["steps"] for record in good), key=len, default=planned)[: len(planned)]
+        steps = [*max((record["steps"] for record in good), key=len, default=[])][: len(planned)]
+        steps += [*planned[len(steps) :]]
         training, evaluation = (
-            np.array([record.get(name, [lowest[env]] * len(steps))[: len(steps)] for _, record in runs], dtype=float)
+            np.array([_held(record.get(name, [lowest[env]]), len(steps)) for _, record in runs], dtype=float)
             for name in ("training", "evaluation")
         )
         costs = [record["continuity_cost"] for record in good if record["continuity_cost"] is not None]
         curves[arm, env] = Curves(np.array(steps), training, evaluation, costs, len(runs) - len(good))
     return [seed for seed in study.seeds if seed not in unfinished], curves
+
+
+def _held(curve: list, length: int) -> list:
+    """A run that stops early keeps its last value."""
+    return (curve + curve[-1:] * length)[:length]
 
 
 def summary(study: Study, curves: dict[tuple[str, str], Curves]) -> str:
@@ -68,7 +74,8 @@ def summary(study: Study, curves: dict[tuple[str, str], Curves]) -> str:
     if len(study.environments) > 1:
         means = [_interval(each, metrics.aggregate_iqm) for each in normalized_scores(study, curves).values()]
         rows.append(["Interquartile mean", *means, *[""] * len(others)])
-    return _table(rows)
+    is_wide = len(study.arms) > 2 and not others
+    return _table([[*row] for row in zip(["Arm", *rows[0][1:]], *rows[1:], strict=True)] if is_wide else rows)
 
 
 def tables(study: Study, curves: dict[tuple[str, str], Curves]) -> str:
@@ -102,6 +109,8 @@ def notes(study: Study, pairs: list[tuple[Run, Record | None]]) -> list[str]:
     ]
     for run, record in pairs:
         lines += [f"{run.arm} on {run.env} warns: {warning}" for warning in (record or {}).get("warnings", [])]
+        if record and 0 < len(record.get("steps", [])) < run.hyperparams["n_timesteps"] // run.eval_freq:
+            lines.append(f"{run.arm} on {run.env} stopped early on seed {run.seed}, and keeps its last evaluation.")
         if record and record["status"] == "failed":
             failed = f"{run.arm} on {run.env} failed on seed {run.seed}, which counts as the task's lowest evaluation"
             lines.append(f"{failed}: {record['error']}")

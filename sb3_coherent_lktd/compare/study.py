@@ -124,6 +124,10 @@ def _cells(
         special = arm.section("on").section(env)
         special.allow(ARM_KEYS[1:])
         entry = entries.resolve(arm, special, env, folder)
+        for params in (arm.section("params"), special.section("params")):
+            with params.at("n_timesteps") as value:
+                if steps and value is not None:
+                    raise ValueError(f"the `steps` of {env} take its place. Give one of the two.")
         with arms.at(name):
             steps = entry.hyperparams["n_timesteps"] = checks.count(
                 "n_timesteps", steps or entry.hyperparams.get("n_timesteps")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_coherent_lktd import CoherentA2C, CoherentPPO, CoherentSAC, CoherentTQC
 from tests import helpers
@@ -12,7 +13,7 @@ pytestmark = pytest.mark.parametrize("algo", [CoherentPPO, CoherentA2C, Coherent
 
 
 def make(algo, **kwargs):
-    return (helpers if algo in (CoherentPPO, CoherentA2C) else off_policy).make(algo, **kwargs)
+    return (helpers if issubclass(algo, OnPolicyAlgorithm) else off_policy).make(algo, **kwargs)
 
 
 def test_one_warning_says_how_they_were_read(algo):
@@ -32,3 +33,12 @@ def test_one_warning_says_how_they_were_read(algo):
 def test_our_own_arguments_come_first(algo):
     with pytest.warns(match="gives way to `beta`"):
         assert make(algo, use_sde=True, sde_sample_freq=4, beta=0.1).beta == 0.1
+
+
+def test_a_gsde_models_weights_can_be_taken(algo):
+    stock = make(algo.plain_class, use_sde=True, seed=1)
+    with pytest.warns(match="gSDE"):
+        model = make(algo, use_sde=True)
+    model.set_parameters(saved(stock), exact_match=False)
+    np.testing.assert_array_equal(*(each.predict(np.ones(3), deterministic=True)[0] for each in (stock, model)))
+    assert weights(model.learn(16)).isfinite().all()

@@ -1,6 +1,7 @@
 """Users' own policies and algorithms. Each result shows that the override ran, and that the chain still acted."""
 
 import copy
+import pickle
 import threading
 
 import numpy as np
@@ -12,13 +13,16 @@ from stable_baselines3.common.distributions import (
     DiagGaussianDistribution,
     SquashedDiagGaussianDistribution,
     StateDependentNoiseDistribution,
+    kl_divergence,
 )
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
 from sb3_coherent_lktd import CoherentActorCriticPolicy as Policy
 from sb3_coherent_lktd import CoherentPPO
+from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer
 from tests import oracle
 from tests.helpers import Call, Rollouts, ToyEnv, make, passing_on, saved, toy_envs, weights
 
@@ -318,3 +322,49 @@ def test_a_callback_can_anneal_both_noises(algo):
     record = Rollouts()
     make(algo, ToyEnv(action_space=WIDE), learning_rate=0.0).learn(96, [Call(start=anneal), record])
     assert record["gaussian_actions"][:16].std() > 0.2 and record["gaussian_actions"][-16:].std() < 0.02
+
+
+def test_a_buffers_own_get_reaches_the_critic():
+    class Shifting(CoherentRolloutBuffer):
+        def get(self, batch_size=None):
+            return (batch._replace(observations=batch.observations + 100) for batch in super().get(batch_size))
+
+    model, seen = make(CoherentPPO, rollout_buffer_class=Shifting, n_steps=64).learn(64), []
+    model.policy.mlp_extractor.value_net.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model.train()
+    assert th.cat(seen).min() > 98
+
+
+def test_the_network_can_be_replaced_by_a_wider_one_in_the_constructor(algo):
+    class Wider(Policy):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.mlp_extractor = MlpExtractor(3, [9], nn.Tanh, "cpu")
+            self.action_net, self.value_net = nn.Linear(9, 2), nn.Linear(9, 1)
+            self.optimizer = th.optim.Adam(self.parameters())
+
+    assert_coherent_and_consistent(make(algo, ToyEnv(action_space=WIDE), Wider, beta=0.02).learn(16))
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(3), spaces.MultiBinary(1)], ids=str)
+def test_the_divergence_is_that_of_the_choices(space):
+    policies = [make(CoherentPPO, ToyEnv(action_space=space), seed=seed).policy for seed in (0, 1)]
+    policies[1].action_net.bias.data[0] = 1
+    first, second = (policy.get_distribution(th.ones(1, 3)) for policy in policies)
+    p, q = first.distribution.probs, second.distribution.probs
+    if p.numel() == 1:
+        p, q = (th.cat([each, 1 - each]) for each in (p, q))
+    assert kl_divergence(first, second).item() == pytest.approx((p * (p / q).log()).sum().item(), rel=1e-3)
+
+
+def test_a_policy_with_a_users_distribution_can_be_pickled():
+    policy = make(CoherentPPO).policy
+    policy.action_dist = Halved(2)
+    assert pickle.loads(pickle.dumps(policy)).predict(np.zeros(3), deterministic=True)[0] == pytest.approx(0.3)
+
+
+def test_a_setting_is_saved_after_the_policy_was_copied(algo):
+    model = make(algo)
+    model.policy = copy.deepcopy(model.policy)
+    model.beta = 0.3
+    assert algo.load(saved(model)).beta == 0.3

@@ -88,6 +88,7 @@ def test_a_file_as_users_save_it_gives_the_same_runs(tmp_path, old, new, encodin
         ("algo: dqn", "algo: dqn\n    without: [gama]", "line 8, `without`: .*Did you mean `gamma`"),
         ("learning_rate: 1e-3", "gamma: 0,9", "line 9, `gamma`: .*'0,9'"),
         ("learning_rate: 1e-3", "batch_size: 2.5", "line 9, `batch_size`: .*whole number"),
+        ("learning_rate: 1e-3", "n_timesteps: 50", "line 9, `n_timesteps`: .*Give one"),
         ("seeds: 1-3", "seeds: [1", "cannot be read"),
     ],
 )
@@ -241,3 +242,15 @@ def test_an_arms_name_stays_text_in_paths_tables_and_pictures(tmp_path, script):
     assert r"| ../\$\\x{\$ \| \<b\> |" in script("compare", path, "--report", "--results", tmp_path)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["logs", "study.jsonl", "study.md", "study.png", "study.yml"]
     assert len(list(tmp_path.glob("logs/*/dqn/CartPole-v1_1/output.txt"))) == 1
+
+
+def test_a_run_that_stops_early_keeps_its_last_evaluation_and_cuts_no_other(tmp_path):
+    study = load(write(tmp_path), False).only(["stock"])
+    pairs = store(tmp_path, study, [finished(1, 2), finished(5) | {"steps": [10], "training": [1]}])
+    assert report.gather(study, pairs)[1]["stock", "CartPole-v1"].evaluation.tolist() == [[1, 2], [5, 5]]
+    assert report.notes(study, pairs) == ["- stock on CartPole-v1 stopped early on seed 2, and keeps its last evaluation."]
+
+
+def test_nested_keys_that_are_numbers_stay_numbers(tmp_path):
+    study = load(write(tmp_path, STUDY.replace("learning_rate: 1e-3", "env_kwargs: {pay: {0: 1, '2': 3}}")), False)
+    assert study.runs[0].hyperparams["env_kwargs"] == {"pay": {0: 1, "2": 3}}

@@ -10,7 +10,9 @@ from sb3_coherent_lktd.compare.study import load
 
 ROOT = Path(__file__).parents[2]
 RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")
-SECTIONS = RESULTS.split("python scripts/compare.py ")[1:]
+SECTIONS = RESULTS.split("python -m sb3_coherent_lktd.compare ")[1:]
+
+assert SECTIONS
 
 
 def without_intervals(tables):
@@ -24,10 +26,12 @@ def test_a_published_study_follows_from_its_curves(section, monkeypatch):
     study = load(ROOT / section.partition("\n")[0], build_models=False)
     seeds, curves = report.gather(study, records.read(ROOT / f"results/studies/{study.name}.jsonl", study))
     assert seeds == list(study.seeds)
-    assert without_intervals(report.tables(study, curves)) in without_intervals(section)
+    assert without_intervals(report.summary(study, curves)) in without_intervals(section)
+    stored = (ROOT / f"results/studies/{study.name}.md").read_text(encoding="utf-8")
+    assert without_intervals(report.tables(study, curves)) in without_intervals(stored)
 
 
 def test_the_published_measures_of_the_papers_claims_follow_from_the_curves(script):
     seeds, table = script("check_claims").split("\n\n", 1)
     assert seeds.startswith("5 of 5 seeds")
-    assert table in RESULTS
+    assert table in (ROOT / "results/claims.md").read_text(encoding="utf-8")

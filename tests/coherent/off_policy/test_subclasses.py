@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch as th
 from sb3_contrib import CrossQ
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.sac.policies import SACPolicy
 
@@ -119,3 +120,28 @@ def test_a_users_optimizer_is_saved_and_loaded(algo):
     model.actor.optimizer = th.optim.Adam(model.actor.parameters())
     loaded = algo.load(saved(model.learn(4)), ToyEnv(), device="cpu")
     assert weights(loaded).equal(weights(model)) and not weights(loaded.learn(4)).equal(weights(model))
+
+
+@every_class
+def test_an_algorithm_that_stores_its_own_steps_still_gets_the_chain(algo):
+    class Own(algo):
+        _store_transition = OffPolicyAlgorithm._store_transition
+
+    assert acted(Own) == acted(algo)
+
+
+@every_class
+def test_a_users_buffer_is_built_at_its_full_size_only(algo):
+    class Preloaded(ReplayBuffer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.rewards[:20, 0], self.pos = np.arange(20), 20
+
+    assert make(algo, replay_buffer_class=Preloaded).learn(3).replay_buffer.size() == 23
+
+
+def test_the_settings_outlast_a_network_that_is_built_again(algo):
+    model = make(algo, beta=0.05)
+    model.policy._build(model.lr_schedule)
+    model._create_aliases()
+    assert model.learn(2).actor.beta == 0.05

@@ -120,3 +120,58 @@ def test_the_parents_arguments_come_first_with_their_defaults():
     ours, stock = (list(inspect.signature(cls).parameters.values()) for cls in (CoherentTD3, TD3))
     assert [(each.name, each.default) for each in ours[: len(stock)]] == [(each.name, each.default) for each in stock]
     assert all(each.kind is each.KEYWORD_ONLY for each in ours[len(stock) :])
+
+
+def test_a_deterministic_look_ahead_takes_no_noise_and_further_samples_differ():
+    class Peeking(CoherentTD3):
+        def _sample_action(self, *args):
+            looks.append(self.predict(self._last_obs, deterministic=True)[0])
+            actions = super()._sample_action(*args)
+            others.append(super()._sample_action(*args)[0])
+            return actions
+
+    looks, others = [], []
+    make(Peeking, env := still_envs(9), learning_rate=0).learn(9)
+    make(CoherentTD3, usual := still_envs(9), learning_rate=0).learn(9)
+    np.testing.assert_array_equal(before_tanh(env), before_tanh(usual))
+    assert np.std(looks, axis=0).max() < 1e-5 < 0.01 < np.std(others, axis=0).min()
+
+
+def test_the_ways_to_deploy_add_no_noise():
+    model = make(CoherentTD3)
+    for each in (model.policy, TD3.load(saved(model), device="cpu")):
+        np.testing.assert_array_equal(each.predict(np.ones(3))[0], model.predict(np.ones(3), deterministic=True)[0])
+
+
+@pytest.mark.filterwarnings("ignore:Coherent exploration takes")
+def test_the_size_follows_an_action_noise_that_is_annealed_or_replaced():
+    model = make(CoherentTD3, action_noise=NormalActionNoise(np.zeros(2), np.full(2, 0.4)))
+    model.action_noise._sigma /= 2
+    loaded = CoherentTD3.load(saved(model), action_noise=NormalActionNoise(np.zeros(2), np.full(2, 0.5)))
+    assert (model.action_noise_std, loaded.action_noise_std) == pytest.approx((0.2, 0.5))
+
+
+def test_a_target_that_is_out_of_reach_leaves_the_noise_finite():
+    model = still_model(still_envs(50), action_noise_std=5, weight_std_init=30).learn(400, log_interval=None)
+    assert 30 < model.policy.weight_log_std.exp().max() < 110
+
+
+@pytest.mark.parametrize("in_mu", [False, True])
+def test_a_head_that_gives_no_action_gets_no_noise(in_mu):
+    class Predicting(Actor):
+        def forward(self, obs):
+            self.prediction = (self.mu if in_mu else self).get_submodule("head")(obs)
+            return self.mu[3](self.mu[2](self.mu[1](self.mu[0](obs))))
+
+    class Policy(CoherentTD3Policy):
+        def make_actor(self, features_extractor=None):
+            actor = Predicting(**self._update_features_extractor(self.actor_kwargs, features_extractor))
+            (actor.mu if in_mu else actor).head = nn.Linear(3, 2)
+            return actor
+
+    if in_mu:
+        with pytest.raises(ValueError, match="does not get that layer's noise"):
+            make(CoherentTD3, policy=Policy)
+    else:
+        make(CoherentTD3, env := still_envs(20), Policy, learning_rate=0).learn(20)
+        assert before_tanh(env).std(0).min() > 0.02
