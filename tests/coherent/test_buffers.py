@@ -8,7 +8,7 @@ from sb3_coherent_lktd import CoherentPPO
 from sb3_coherent_lktd.coherent import buffers
 from sb3_coherent_lktd.coherent.blocks import history_of
 from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer, block_edges
-from tests.helpers import Extractor, make, toy_envs, weights
+from tests.helpers import Call, Extractor, make, toy_envs, weights
 
 
 @given(st.integers(1, 300), st.integers(1, 100), st.none() | st.integers(1, 300))
@@ -69,14 +69,15 @@ def test_an_epoch_uses_every_step_once_with_its_stored_log_prob(n_steps, n_envs,
     ],
 )
 def test_the_critic_gets_single_steps_unless_many_blocks_pass_through_a_shared_network(policy_kwargs, blocks, shuffled):
-    class Watched(CoherentRolloutBuffer):
-        def get(self, batch_size):
-            for batch in super().get(batch_size):
-                seen.append(history_of(batch.actions).critic is not None)
-                yield batch
+    def watch(call):
+        def evaluate(obs, actions, stock=call.model.policy.evaluate_actions):
+            seen.append(history_of(actions).critic is not None)
+            return stock(obs, actions)
 
-    seen, settings = [], {"n_steps": 64, "batch_size": 4 * blocks, "sequence_length": 4, "rollout_buffer_class": Watched}
-    buffer = make(CoherentPPO, **settings, policy_kwargs=policy_kwargs).learn(64).rollout_buffer
+        call.model.policy.evaluate_actions = evaluate
+
+    seen, settings = [], {"n_steps": 64, "batch_size": 4 * blocks, "sequence_length": 4}
+    buffer = make(CoherentPPO, **settings, policy_kwargs=policy_kwargs).learn(64, Call(end=watch)).rollout_buffer
     assert {*seen} == {shuffled}
     # Outside SB3's own `train`, a minibatch's rows belong together.
     buffer.returns = buffer.advantages = np.arange(64)[:, None]

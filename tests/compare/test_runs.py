@@ -74,6 +74,7 @@ def stored(folder):
 @pytest.mark.skipif(os.name == "nt", reason="sends a POSIX signal")
 def test_it_resumes_after_ctrl_c_and_reports_a_failure(tmp_path):
     options = {"cwd": tmp_path, "env": prepare(tmp_path, "1, 2, 3", held=[2]), "text": True}
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore it.
     with subprocess.Popen([*COMMAND, "--jobs", "2"], stderr=subprocess.PIPE, start_new_session=True, **options) as first:
         try:
             wait_for(
