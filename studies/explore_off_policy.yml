@@ -1,12 +1,14 @@
-# CoherentTD3 on a reward that takes a long search.
+# A reward that takes a long search, with the settings of one_word_td3.yml and one_word_sac.yml.
 environments:
   MountainCarContinuous-v0: {steps: 3e4, scale: [0, 100]}
 seeds: 401-405
 eval_freq: 2000
 eval_episodes: 3
 arms:
-  CoherentTD3:  # with the networks of one_word_td3.yml
-    algo: coherent_td3
+  TD3:  # with Gaussian noise of 0.1
+    algo: td3
     entry: default
-    params: {policy_kwargs: "dict(net_arch=[64, 64], optimizer_kwargs=dict(fused=True))"}
+    params: &small {policy_kwargs: "dict(net_arch=[64, 64], optimizer_kwargs=dict(fused=True))"}
+  CoherentTD3: {algo: coherent_td3, entry: default, params: *small}
   CoherentTD3, default network: {algo: coherent_td3, entry: default}
+  CoherentSAC: {algo: coherent_sac, entry: default, params: *small}
