@@ -1,6 +1,9 @@
 """Coherent exploration and LKTD for Stable-Baselines3 and RL Zoo."""
 
 from sb3_coherent_lktd import envs
+from sb3_coherent_lktd.chains.dqn import CoherentDQN
+from sb3_coherent_lktd.chains.evaluation import evaluate_offline
+from sb3_coherent_lktd.chains.policies import CoherentDQNCnnPolicy, CoherentDQNMultiInputPolicy, CoherentDQNPolicy
 from sb3_coherent_lktd.coherent.a2c import CoherentA2C
 from sb3_coherent_lktd.coherent.policies import (
     CoherentActorCriticCnnPolicy,
@@ -38,6 +41,10 @@ __all__ = [
     "CoherentA2C",
     "CoherentActorCriticCnnPolicy",
     "CoherentActorCriticPolicy",
+    "CoherentDQN",
+    "CoherentDQNCnnPolicy",
+    "CoherentDQNMultiInputPolicy",
+    "CoherentDQNPolicy",
     "CoherentMultiInputActorCriticPolicy",
     "CoherentPPO",
     "CoherentSAC",
@@ -63,5 +70,6 @@ __all__ = [
     "QPosterior",
     "convergent_step_size",
     "envs",
+    "evaluate_offline",
     "register",
 ]

@@ -62,7 +62,7 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
             return self._saved_header.get("n_steps", 1) > 1
         return self.replay_buffer_class in (ReplayBuffer, DictReplayBuffer)
 
-    def _make_replay_buffer(self, size: int) -> ReplayBuffer:
+    def _make_replay_buffer(self, size: int, n_envs: int | None = None) -> ReplayBuffer:
         assert self.replay_buffer_class is not None
         needs_env: dict[str, Any] = {"env": self.env} if issubclass(self.replay_buffer_class, HerReplayBuffer) else {}
         assert self.env is not None or not needs_env, "You must pass an environment when using `HerReplayBuffer`"
@@ -71,7 +71,7 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
             self.observation_space,
             self.action_space,
             device=self.device,
-            n_envs=self.n_envs,
+            n_envs=n_envs or self.n_envs,
             optimize_memory_usage=self.optimize_memory_usage,
             **self.replay_buffer_kwargs | needs_env,
         )

@@ -82,6 +82,33 @@ def augmented_step(
     return increments, offsets - gain * (offsets + noise.observations * (observation_variance * settings.temperature) ** 0.5)
 
 
+def relative_analysis(
+    linearization: Linearization, groups: Sequence[Sequence[Tensor]], shares: Sequence[float], damping: float
+) -> list[Tensor]:
+    """Return Algorithm 1's analysis with no forecast or noise, and with ε and R from the batch, so that it has no unit.
+
+    Each group of weights gets the ε that gives it its share of the trace of εJJᵀ, and R is ``damping`` times the mean
+    diagonal. A group's increment is its Jᵀ times the n factors that are returned for it. A large batch is cut as in
+    :func:`_analysis`.
+    """
+    errors, jacobian = linearization
+    spans, factors = _spans(errors.shape[-1]), []
+    for span in spans:
+        part = jacobian if len(spans) == 1 else jacobian.rows(span)
+        grams = th.stack([part.gram(dict.fromkeys(group, 1.0)) for group in groups])
+        traces = grams.diagonal(0, -2, -1).mean(-1, keepdim=True)
+        step_sizes = (traces.new_tensor(shares).view(-1, *[1] * errors.dim()) / traces).nan_to_num_(posinf=0.0)
+        gram = grams.mul_(step_sizes[..., None]).sum(0)
+        gram.diagonal(0, -2, -1).add_(damping * sum(shares))
+        factors.append(step_sizes * th.linalg.solve_ex(gram, errors[..., span]).result)
+    return [*(factors[0] if len(spans) == 1 else th.cat(factors, -1) / len(spans))]
+
+
+def _spans(n: int) -> list[slice]:
+    count = math.ceil(n / MAX_ROWS)
+    return [slice(index * n // count, (index + 1) * n // count) for index in range(count)]
+
+
 def _forecast(
     weights: Sequence[Tensor], settings: StepSettings, noise: Noise, used: Container[Tensor]
 ) -> tuple[ByWeight, dict[Tensor, float]]:
@@ -102,9 +129,7 @@ def _analysis(
     A large batch is cut into m parts, and JJᵀ gives way to m times its diagonal blocks. That is the mean of m analyses in
     which one part stands for all. It is exact if the parts have equal JᵀJ, and otherwise never steps further.
     """
-    n = observed.shape[-1]
-    count = math.ceil(n / MAX_ROWS)
-    spans = [slice(index * n // count, (index + 1) * n // count) for index in range(count)]
+    count = len(spans := _spans(observed.shape[-1]))
     parts = [jacobian] if count == 1 else [jacobian.rows(span) for span in spans]
     grams = [part.gram({weight: size * count for weight, size in step_sizes.items()}) for part in parts]
     diagonals = [gram.diagonal(0, -2, -1).add_(damping) for gram in grams]

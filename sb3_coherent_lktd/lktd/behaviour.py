@@ -1,11 +1,10 @@
-"""The behaviour policies of eq. 40: ε-greedy and ε-Boltzmann."""
+"""The Boltzmann part of eq. 40's behaviour policy."""
 
 import warnings
 from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor
 
@@ -30,12 +29,3 @@ def boltzmann(policy: DQNPolicy, inverse_temperature: float, *arguments: Any) ->
     with th.no_grad():
         actions = td.boltzmann_scores(policy.q_net(observations), inverse_temperature).argmax(1)
     return actions.cpu().numpy().reshape(np.shape(result[0])), result[1]
-
-
-def with_random_actions(actions: np.ndarray, space: spaces.Space, rate: float) -> np.ndarray:
-    """Flip one coin for each action, and replace it by a draw from the space with the chance ε."""
-    actions = np.array(actions)
-    for index, coin in enumerate(np.random.random_sample(actions.size).tolist()):
-        if coin < rate:
-            actions.flat[index] = space.sample()
-    return actions

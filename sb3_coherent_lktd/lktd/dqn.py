@@ -5,20 +5,17 @@ import math
 import warnings
 from typing import Any, ClassVar, TypeVar
 
-import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_coherent_lktd.common import checks, saving
+from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.calls import WeakCall
-from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
+from sb3_coherent_lktd.common.dqn import CheckedDQN, Prediction
 from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.lktd import behaviour, sampler
 from sb3_coherent_lktd.lktd.arguments import LKTDSettings, PolicyKwargs
@@ -26,6 +23,7 @@ from sb3_coherent_lktd.lktd.logs import ErrorScaleCheck
 from sb3_coherent_lktd.lktd.optimizer import LKTD
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
 from sb3_coherent_lktd.lktd.settings import SAMPLER
+from sb3_coherent_lktd.offline.algorithm import OfflineAlgorithm
 from sb3_coherent_lktd.posterior.algorithm import EnsembleAlgorithm
 
 SelfLKTDDQN = TypeVar("SelfLKTDDQN", bound="LKTDDQN")
@@ -33,7 +31,7 @@ SelfLKTDDQN = TypeVar("SelfLKTDDQN", bound="LKTDDQN")
 TARGET_UPDATE_INTERVAL = 250
 
 
-class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
+class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
     """Q-learning on squared errors, with the sampler of *A Sampling Framework for Value-Based Reinforcement Learning*.
 
     It takes every argument of SB3's ``DQN``, some with other defaults, and the keyword-only ones below.
@@ -54,7 +52,7 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
     :param action_inverse_temperature: β_act of ε-Boltzmann exploration (eq. 40). ``None`` is ε-greedy.
     :param ensemble_size: How many samples are kept for ``predict_q``. By default what fits in 32 MB, at most 1,000.
     :param ensemble_interval: The updates between two samples. By default a full ensemble spans 5,000.
-    :param max_storage_mb: Most memory for the ensemble.
+    :param max_storage_mb: Most memory for the ensemble, and for logged data.
     :param init_from_prior: Whether the first weights are drawn from the prior, which suits linear models only.
     :param optimizer_class: Another optimizer in place of LKTD, as a class or as its name in ``torch.optim``.
     """
@@ -64,7 +62,6 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         "CnnPolicy": LKTDCnnPolicy,
         "MultiInputPolicy": LKTDMultiInputPolicy,
     }
-    action_space: spaces.Discrete
     settings: LKTDSettings
 
     temperature, prior_std, td_error_std, population = View(), View(), View(), View()
@@ -126,14 +123,6 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         super().__init__(**inherited, _init_setup_model=False)
         if _init_setup_model:
             self._setup_model()
-
-    @staticmethod
-    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        """Every environment passes through here, and before SB3's assertion about its action space."""
-        env = DQN._wrap_env(env, verbose, monitor_wrapper)
-        if not isinstance(env.action_space, spaces.Discrete) or env.action_space.start != 0:
-            checks.refuse("action_space", env.action_space, "Discrete and start at 0, because each action has its Q-value")
-        return env
 
     def _read_settings(self) -> None:
         super()._read_settings()
@@ -200,26 +189,30 @@ class LKTDDQN(EnsembleAlgorithm, CheckedOffPolicyAlgorithm, DQN):
         self._sampler.record(self.logger, optimizer, errors)
 
     def _sample_batch(self, batch_size: int) -> tuple[Any, th.Tensor | None]:
-        """Return a batch, and the next actions if the TD rule has any."""
-        assert self.replay_buffer is not None
-        return self.replay_buffer.sample(batch_size, env=self._vec_normalize_env), None
+        """Return a batch, and the next actions if the TD rule or some masks decide them."""
+        buffer, normalizer = self.replay_buffer, self._vec_normalize_env
+        assert buffer is not None
+        if replay.next_masks(buffer) is None or not replay.is_plain(buffer):
+            return buffer.sample(batch_size, env=normalizer), None
+        batch = replay.sample(buffer, batch_size, self.gamma, [getattr(buffer, "n_steps", 1)], normalizer)
+        return sampler.with_best_allowed(batch, self.q_net_target if self.semi_gradient else self.q_net)
 
-    def predict(
-        self,
-        observation: np.ndarray | dict[str, np.ndarray],
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Return the greedy actions, or draws from the behaviour policy, with one coin for each observation."""
-        arguments = observation, state, episode_start, deterministic
-        if deterministic or self.action_inverse_temperature is None:
-            actions, state = self.policy.predict(*arguments)
-        else:
-            actions, state = behaviour.boltzmann(self.policy, self.action_inverse_temperature, *arguments)
-        if not deterministic:
-            actions = behaviour.with_random_actions(actions, self.action_space, self.exploration_rate)
-        return actions, state
+    def _update_offline(self) -> None:
+        super()._update_offline()
+        self._on_step()  # The target network's interval then counts updates.
+
+    def _predict_without_epsilon(self, *arguments: Any) -> Prediction:
+        if arguments[-1] or self.action_inverse_temperature is None:
+            return self.policy.predict(*arguments)
+        return behaviour.boltzmann(self.policy, self.action_inverse_temperature, *arguments)
+
+    def to_plain(self) -> DQN:
+        """Return a stock DQN with the newest sample's weights, and so with the same greedy actions."""
+        plain = self._stock_model(self.policy_kwargs)
+        if type(self.q_net).forward is not type(plain.q_net).forward:
+            raise ValueError(f"A stock DQN cannot stand for {type(self.q_net).__name__}, which has its own `forward`.")
+        plain.policy.load_state_dict(self.policy.state_dict())
+        return plain
 
     def learn(
         self: SelfLKTDDQN,

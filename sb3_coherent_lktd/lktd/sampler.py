@@ -7,9 +7,11 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch import Tensor, nn
 
 from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.common.replay import Batch
 from sb3_coherent_lktd.core import td
 from sb3_coherent_lktd.core.jacobian import Linearization, norm
 from sb3_coherent_lktd.lktd import logs
@@ -29,7 +31,7 @@ class Transitions(NamedTuple):
     next_observations: Any
     rewards: Tensor
     discounts: Tensor
-    #: SARSA's, or ``None`` for Q-learning
+    #: SARSA's or the best that are allowed, or ``None`` for the best of all
     next_actions: Tensor | None
     #: The semi-gradient's, or ``None`` for the true gradient
     fixed_targets: Tensor | None = None
@@ -44,6 +46,18 @@ def batches_at_once(buffer: Any, batch_size: int) -> int:
     if type(buffer).sample is not ReplayBuffer.sample or type(buffer)._get_samples not in own:
         return 1
     return max(min(SAMPLE_ROWS, SAMPLE_NUMBERS // spaces.flatdim(buffer.observation_space)) // batch_size, 1)
+
+
+@th.no_grad()
+def with_best_allowed(batch: Batch, network: nn.Module) -> tuple[Any, Tensor]:
+    """Return a batch as SB3's samples, and the best next actions that its masks allow."""
+    (outcome,), values = batch.outcomes, network(batch.outcomes[0].observations)
+    actions, rewards, discounts, allowed = (
+        th.as_tensor(array, device=values.device)
+        for array in (batch.actions, outcome.rewards.astype("float32"), outcome.discounts.astype("float32"), outcome.masks)
+    )
+    samples = ReplayBufferSamples(batch.observations, actions, outcome.observations, 0 * discounts, rewards, discounts)  # type: ignore[arg-type]
+    return samples, values.masked_fill(~allowed, -th.inf).argmax(1)
 
 
 def _one_hot(actions: Tensor, values: Tensor) -> Tensor:

@@ -30,6 +30,9 @@ class LKTDSARSA(LKTDDQN):
             allowed = "a buffer without HER, because SARSA's next action was taken for the old goal (LKTDDQN takes HER)"
             checks.refuse("replay_buffer_class", self.replay_buffer_class, allowed)
 
+    def add_transitions(self, data: Any) -> None:
+        raise ValueError("SARSA needs the next actions, which logged data lacks. LKTDDQN and CoherentDQN take such data.")
+
     def _check_replay_buffer(self, buffer: ReplayBuffer) -> None:
         SarsaBuffer.of(buffer).check()
 
@@ -61,7 +64,10 @@ class LKTDSARSA(LKTDDQN):
         following = actions.copy()
         for index, info in enumerate(infos):
             # During the warm-up every action is uniform, whatever the observation.
-            if dones[index] and info.get("TimeLimit.truncated") and self.num_timesteps >= self.learning_starts:
+            truncated = dones[index] and info.get("TimeLimit.truncated")
+            if truncated and self._has_masks:  # The last observation's mask is lost, so the last action stands in.
+                following[index] = buffer_action[index]
+            elif truncated and self.num_timesteps >= self.learning_starts:
                 following[index] = self.predict(info["terminal_observation"])[0]
         buffer.next_actions[buffer.pos - 1] = following
 

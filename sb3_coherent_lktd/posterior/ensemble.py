@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from sb3_coherent_lktd.common import checks, saving
+from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.calls import Substituting
 from sb3_coherent_lktd.common.settings import Settings, setting
 
@@ -116,11 +116,13 @@ class Ensemble:
         rows = max(min(batch, pairs), 1)
         together = max(min(pairs // rows, _MAX_NUMBERS // len(members[0])), 1)
         with _evaluating(self.network):
-            result = np.empty((len(members), batch, self.network(_rows(observations, 0, 1)).shape[1]), dtype=np.float32)
+            result = np.empty(
+                (len(members), batch, self.network(replay.rows(observations, slice(1))).shape[1]), dtype=np.float32
+            )
             for first in range(0, len(members), together):
                 weights = th.stack(members[first : first + together]).to(parts[0].device)
                 for row in range(0, batch, rows):
-                    values = self._call(weights, _rows(observations, row, row + rows))
+                    values = self._call(weights, replay.rows(observations, slice(row, row + rows)))
                     result[first : first + together, row : row + rows] = values.cpu().numpy()
         return result
 
@@ -155,12 +157,6 @@ def read_state(file: IO[bytes], name: object, remedy: str) -> dict[str, Any]:
         raise ValueError(f"{name} is not a file that QEnsembleCallback has saved. {remedy}")
     saving.check_version(state["format_version"])
     return state
-
-
-def _rows(observations: PyTorchObs, start: int, stop: int) -> PyTorchObs:
-    if isinstance(observations, dict):
-        return {key: part[start:stop] for key, part in observations.items()}
-    return observations[start:stop]
 
 
 @contextlib.contextmanager

@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+from scipy import special
 
 #: The split R̂ above which the chain counts as drifting: the halves' means then lie about one standard deviation apart.
 MAX_SPLIT_RHAT = 1.25
@@ -35,23 +36,50 @@ class QPosterior:
     level: float
     #: How many independent samples the members are worth, at these observations
     effective_size: float
-    #: 1 if the older and the newer half of the members agree, and more if not
+    #: 1 if the older and the newer half of the members agree, and more if not. NaN for independent chains.
     split_rhat: float
+    #: What each action is expected to lose against the best, over the members. Its minimum is what is at stake.
+    regret: np.ndarray = field(default_factory=lambda: np.empty(0))
 
 
-def summarize(samples: np.ndarray, level: float) -> QPosterior:
-    """Summarize samples of shape (members, batch, actions) or (members, actions), a few observations at a time."""
+def student_interval(samples: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the interval in which one more of a few independent, normal samples would fall. Their quantiles cannot reach it."""
+    count, mean = len(samples), samples.mean(0)
+    half = special.stdtrit(count - 1, (1 + level) / 2) * math.sqrt(1 + 1 / count) * samples.std(0, ddof=1)
+    return mean - half, mean + half
+
+
+def interval(samples: np.ndarray, level: float, independent: bool) -> tuple[np.ndarray, np.ndarray]:
+    if independent:
+        return student_interval(samples, level)
+    lower, upper = np.quantile(samples, [(1 - level) / 2, (1 + level) / 2], axis=0)
+    return lower, upper
+
+
+def summarize(samples: np.ndarray, level: float, masks: np.ndarray | None = None, independent: bool = False) -> QPosterior:
+    """Summarize samples of shape (members, batch, actions) or (members, actions), a few observations at a time.
+
+    :param masks: In the shape of one member. A forbidden action is worth minus infinity.
+    :param independent: Whether the members are of different chains, and not the states of one.
+    """
     batched = samples.reshape(len(samples), -1, samples.shape[-1])
-    fields = np.empty((5, *batched.shape[1:]), dtype=samples.dtype)
+    allowed = np.broadcast_to(True if masks is None else masks, samples.shape[1:]).reshape(batched.shape[1:])
+    fields = np.empty((6, *batched.shape[1:]), dtype=samples.dtype)
     rows = max(_MAX_NUMBERS // (len(samples) * samples.shape[-1]), 1)
     for start in range(0, batched.shape[1], rows):
-        part = batched[:, start : start + rows].astype(np.float64)
-        lower, upper = np.quantile(part, [(1 - level) / 2, (1 + level) / 2], axis=0)
-        fields[:, start : start + rows] = part.mean(0), part.std(0), lower, upper, vote_shares(part)
-    series = batched[:, :: math.ceil(batched.shape[1] / _DIAGNOSED_OBSERVATIONS) or 1].reshape(len(samples), -1)
-    series = series[:, np.ptp(series, axis=0) > 0].astype(np.float64)
-    mean, std, lower, upper, votes = fields.reshape(5, *samples.shape[1:])
-    return QPosterior(mean, std, lower, upper, votes, samples, level, effective_size(series), split_rhat(series))
+        part, span = batched[:, start : start + rows].astype(np.float64), slice(start, start + rows)
+        masked = np.where(allowed[span], part, -np.inf)
+        fields[:3, span] = np.where(allowed[span], [part.mean(0), *interval(part, level, independent)], -np.inf)
+        regret = (masked.max(-1, keepdims=True) - masked).mean(0)
+        fields[3:, span] = part.std(0, ddof=int(independent)) * allowed[span], vote_shares(masked), regret
+    worth, rhat = float(len(samples)), math.nan
+    if not independent:
+        series = batched[:, :: math.ceil(batched.shape[1] / _DIAGNOSED_OBSERVATIONS) or 1].reshape(len(samples), -1)
+        series = series[:, np.ptp(series, axis=0) > 0].astype(np.float64)
+        worth, rhat = effective_size(series), split_rhat(series)
+    mean, lower, upper, std, votes, regret = fields.reshape(6, *samples.shape[1:])
+    samples = samples if masks is None else np.where(masks, samples, -np.inf)
+    return QPosterior(mean, std, lower, upper, votes, samples, level, worth, rhat, regret)
 
 
 def vote_shares(samples: np.ndarray) -> np.ndarray:
@@ -87,8 +115,8 @@ def warn_if_unreliable(q: QPosterior, stacklevel: int, misfit: float = 0.0) -> N
     if misfit > MAX_MISFIT:
         warnings.warn(
             f"These samples are no posterior: the TD errors are {misfit:.0f} times `td_error_std` or more, so the intervals "
-            "can be far too narrow. Bring the rewards to a size near 1, as VecNormalize does, or train LKTDDQN with "
-            "`td_error_std` at the logged train/td_error_std.",
+            "can be far too narrow. CoherentDQN finds the task's scale by itself. Or bring the rewards to a size near 1, as "
+            "VecNormalize does, or train LKTDDQN with `td_error_std` at the logged train/td_error_std.",
             PosteriorWarning,
             stacklevel=stacklevel + 1,
         )

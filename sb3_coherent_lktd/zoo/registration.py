@@ -9,6 +9,7 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_coherent_lktd.chains.dqn import CoherentDQN
 from sb3_coherent_lktd.coherent.a2c import CoherentA2C
 from sb3_coherent_lktd.coherent.ppo import CoherentPPO
 from sb3_coherent_lktd.coherent.sac import CoherentSAC
@@ -22,6 +23,7 @@ PACKAGE = "sb3_coherent_lktd"
 
 ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
     "coherent_a2c": CoherentA2C,
+    "coherent_dqn": CoherentDQN,
     "coherent_ppo": CoherentPPO,
     "coherent_sac": CoherentSAC,
     "coherent_td3": CoherentTD3,

@@ -43,6 +43,17 @@ def sample_coherent_td3(trial: Trial, n_actions: int, n_envs: int, additional_ar
     }
 
 
+def sample_coherent_dqn(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    # Most of the Zoo's space for DQN is what this class sets for itself.
+    return {
+        "gamma": trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.99, 0.995]),
+        "train_freq": trial.suggest_categorical("train_freq", [1, 2, 4, 8]),
+        "n_steps": trial.suggest_categorical("n_steps", [None, 1]),
+        "beta": trial.suggest_categorical("beta", [0.0, 0.01, 0.1]),
+        "prior_scale": trial.suggest_float("prior_scale", 0.1, 20, log=True),
+    }
+
+
 def convert_coherent_ppo(sampled: dict[str, Any]) -> dict[str, Any]:
     return _lengthen_blocks(hyperparams_opt.convert_onpolicy_params(sampled))
 
@@ -54,6 +65,7 @@ def _lengthen_blocks(hyperparams: dict[str, Any]) -> dict[str, Any]:
 
 SAMPLERS = {
     "coherent_a2c": sample_coherent_a2c,
+    "coherent_dqn": sample_coherent_dqn,
     "coherent_ppo": sample_coherent_ppo,
     "coherent_sac": sample_coherent_sac,
     "coherent_td3": sample_coherent_td3,
@@ -64,6 +76,7 @@ SAMPLERS = {
 #: These turn a stored trial's parameters into hyperparameters, for ``--trial-id``.
 CONVERTERS = {
     "coherent_a2c": hyperparams_opt.convert_onpolicy_params,
+    "coherent_dqn": dict,
     "coherent_ppo": convert_coherent_ppo,
     "coherent_sac": hyperparams_opt.convert_offpolicy_params,
     "coherent_td3": hyperparams_opt.convert_offpolicy_params,

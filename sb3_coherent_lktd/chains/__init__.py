@@ -1,0 +1,1 @@
+"""CoherentDQN: several chains of the Kalman step, which the environments follow in turn."""

@@ -1,0 +1,174 @@
+"""A policy's discounted return from logged data, with an interval: fitted Q evaluation by an ensemble of chains."""
+
+import inspect
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_coherent_lktd.chains.dqn import CoherentDQN
+from sb3_coherent_lktd.chains.support import unseen_share
+from sb3_coherent_lktd.chains.units import horizon
+from sb3_coherent_lktd.common import checks, replay
+from sb3_coherent_lktd.offline import columns, sources
+from sb3_coherent_lktd.offline.log import Log
+from sb3_coherent_lktd.posterior.summary import PosteriorWarning, student_interval
+
+#: The default updates: so many for each step of the horizon, within limits
+UPDATES_PER_STEP, MIN_UPDATES, MAX_UPDATES = 200, 3000, 50_000
+#: The values are averaged over so many moments in the last third of the updates, which removes the steps' own noise.
+READINGS = 20
+MAX_STARTS = 2000
+#: The share of the return that may be unseen with no warning
+TOLERATED = 0.02
+_CHUNK = 1024
+
+
+@dataclass(frozen=True)
+class PolicyValue:
+    """What ``evaluate_offline`` returns."""
+
+    mean: float
+    std: float
+    lower: float
+    upper: float
+    #: One estimate for each chain
+    samples: np.ndarray
+    level: float
+
+
+def evaluate_offline(
+    policy: Any,
+    data: sources.Data,
+    *,
+    gamma: float,
+    start_observations: Any = None,
+    level: float = 0.95,
+    n_updates: int | None = None,
+    seed: int | None = None,
+    **kwargs: Any,
+) -> PolicyValue:
+    """Estimate the discounted return of a policy's deterministic actions, with no time limit.
+
+    Where the policy does what the log has not seen, the interval widens, and a ``PosteriorWarning`` says so.
+
+    :param policy: Anything with SB3's ``predict``, and no memory. It gets ``action_masks`` if the data has them.
+    :param data: As for :meth:`CoherentDQN.from_transitions`, which also takes ``kwargs``.
+    :param start_observations: One or a batch. By default those at which the data's episodes start.
+    :param n_updates: By default 3,000, and more for a long horizon.
+    """
+    readers = {"gamma": checks.fraction, "level": checks.between(0, 1), "n_updates": checks.optional(checks.count)}
+    gamma, level, n_updates = checks.read_all(readers, {"gamma": gamma, "level": level, "n_updates": n_updates}).values()
+    if not hasattr(policy, "predict"):
+        checks.refuse("policy", policy, "an object with SB3's `predict`")
+    if checks.optional(checks.count)("n_steps", kwargs.get("n_steps")) not in (None, 1):
+        checks.refuse("n_steps", kwargs["n_steps"], "1, as longer returns would value the policy that made the log")
+    owner = getattr(policy, "source", policy)  # A model knows the actions and states that a log may lack.
+    given = [kwargs.pop(name, getattr(owner, name, None)) for name in ("observation_space", "action_space")]
+    model, log = CoherentDQN._from_data(data, "MlpPolicy", *given, kwargs | {"gamma": gamma, "seed": seed})
+
+    starts, start_masks = _starts(log, start_observations)
+    first_actions = _actions(policy, starts, start_masks, log.observation_space)
+    next_actions = _actions(policy, log.next_observations, log.next_masks, log.observation_space)
+    count = int(max(first_actions.max(), next_actions.max())) + 1
+    if count > log.action_space.n:  # The log alone did not show that there are more actions.
+        if given[1] is not None or log.next_masks is not None:
+            raise ValueError(f"`policy` takes the action {count - 1}, which is not in {log.action_space}.")
+        kwargs |= {"observation_space": given[0], "action_space": spaces.Discrete(count)}
+        arguments = {"gamma": gamma, "start_observations": start_observations, "level": level, "n_updates": n_updates}
+        return evaluate_offline(policy, data, seed=seed, **arguments | kwargs)
+    # A target takes the best action that is allowed, so allowing only the policy's own turns learning into evaluation.
+    allowed = np.eye(log.action_space.n, dtype=bool)[next_actions]
+    known = True if log.next_masks is None else log.next_masks.any(1, keepdims=True)
+    replay.next_masks(model.replay_buffer, create=True)[: len(log), 0] = allowed & known  # type: ignore[index]
+
+    steps = horizon(gamma * (1 - log.terminations.mean()))
+    n_updates = n_updates or min(max(round(UPDATES_PER_STEP * steps), MIN_UPDATES), MAX_UPDATES)
+    values = _fit(model, starts, first_actions, n_updates)
+    if start_observations is None and len(first_actions) > 1:  # The log's starts are a sample too.
+        halves = model.policy.learner.halves.cpu().numpy()[: len(first_actions)].T * 2.0 - 1
+        values = values + halves * (values - values.mean(1, keepdims=True))
+    unseen = unseen_share(model.policy.q_net, log, next_actions, starts, first_actions, gamma)
+    samples = _widened(values.mean(1), unseen * model.policy.q_net.units.return_size.item())
+    _warn_if_unreliable(unseen, n_updates, steps)
+    return PolicyValue(
+        samples.mean().item(), samples.std(ddof=1).item(), *map(float, student_interval(samples, level)), samples, level
+    )
+
+
+def _starts(log: Log, given: Any) -> tuple[Any, np.ndarray | None]:
+    if given is None:
+        if not len(log.starts):
+            raise ValueError(
+                "The data's rows are not in order, so it does not show where episodes start. Pass `start_observations`."
+            )
+        rows = np.random.permutation(log.starts)[:MAX_STARTS]
+        return replay.rows(log.observations, rows), None if log.masks is None else log.masks[rows]
+    if isinstance(given, list | tuple) and given and isinstance(given[0], dict):
+        given = columns.as_arrays("start_observations", given)
+
+    def batched(part: Any, like: np.ndarray) -> np.ndarray:
+        return np.asarray(part)[None] if np.size(part) == like[0].size and np.ndim(part) < like.ndim else np.asarray(part)
+
+    if isinstance(given, dict) == isinstance(log.observations, dict):
+        given = replay.each(batched, given, log.observations)
+    starts = columns.as_arrays("start_observations", given)
+    return columns.observations_in("start_observations", starts, log.observation_space), None
+
+
+def _actions(policy: Any, observations: Any, masks: np.ndarray | None, space: Any) -> np.ndarray:
+    takes_masks = masks is not None and "action_masks" in inspect.signature(policy.predict).parameters
+    observations, parts = _as_in(observations, space), []
+    for start in range(0, replay.length(observations), _CHUNK):
+        batch, options = replay.rows(observations, span := slice(start, start + _CHUNK)), {}
+        if masks is not None and takes_masks:
+            options["action_masks"] = masks[span] | ~masks[span].any(1, keepdims=True)
+        parts.append(np.ravel(policy.predict(batch, deterministic=True, **options)[0]))
+        if len(parts[-1]) != replay.length(batch):
+            raise ValueError(f"`policy.predict` gave {len(parts[-1])} actions for {replay.length(batch)} observations.")
+    return columns.whole("the policy's actions", np.concatenate(parts), 0, 2**31).astype(np.int64)
+
+
+def _as_in(observations: Any, space: Any) -> Any:
+    """Undo a replay buffer's axis for a Discrete observation."""
+    if isinstance(space, spaces.Dict):
+        return {key: _as_in(observations[key], item) for key, item in space.items()}
+    return observations.reshape(len(observations), *space.shape).astype(space.dtype, copy=False)
+
+
+def _fit(model: CoherentDQN, starts: Any, actions: np.ndarray, n_updates: int) -> np.ndarray:
+    """Return the (chains, starts) values of some actions."""
+    readings, stride, starts = [], max(n_updates // (3 * READINGS), 1), _as_in(starts, model.observation_space)
+
+    def read(*_: Any) -> bool:
+        left = n_updates - model.num_timesteps
+        if left % stride == 0 and left <= n_updates // 3:
+            readings.append(model._q_samples(starts)[:, np.arange(len(actions)), actions])
+        return True
+
+    model.learn_offline(n_updates, read)
+    return np.mean(readings, 0, dtype=float)
+
+
+def _widened(samples: np.ndarray, std: float) -> np.ndarray:
+    """Add an independent doubt to the chains' spread."""
+    deviations = samples - samples.mean()
+    return samples.mean() + deviations * np.sqrt(1 + std**2 / (deviations.var(ddof=1) or 1))
+
+
+def _warn_if_unreliable(unseen: float, n_updates: int, steps: float) -> None:
+    if unseen > TOLERATED:
+        warnings.warn(
+            f"About {unseen:.0%} of the policy's return comes after it does what the log has not seen. The interval is "
+            "widened by rewards of the log's own size, and the real ones may be larger.",
+            PosteriorWarning,
+            stacklevel=3,
+        )
+    if n_updates < (needed := round(UPDATES_PER_STEP / 2 * max(steps, 5))):
+        warnings.warn(
+            f"`n_updates`={n_updates} is too few for the values to settle. This horizon needs {needed:,} or more.",
+            PosteriorWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,95 @@
+"""The scales of a task's observations and returns, from the batches that are replayed."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch as th
+from torch import Tensor, nn
+
+from sb3_coherent_lktd.common.replay import Batch
+
+#: The most steps that a return is taken to span, where nothing discounts or ends it
+MAX_HORIZON = 1000
+
+
+def weight_of_newest(count: int, least: float) -> float:
+    """The share of the newest of some batches in a running mean. The first ones are soon forgotten."""
+    return min(max(3 / count, least), 1.0)
+
+
+@dataclass
+class RewardMoments:
+    """Running means over single transitions."""
+
+    mean: float = 0.0
+    root_mean_square: float = 0.0
+    discount: float = 0.0
+    end: float = 0.0
+
+    def add(self, batch: Batch, weight: float) -> None:
+        rewards, discounts = batch.outcomes[0].rewards.astype(float), batch.outcomes[0].discounts
+        size = len(rewards)
+        self.mean += weight * (float(rewards.sum()) / size - self.mean)
+        self.root_mean_square = math.sqrt((1 - weight) * self.root_mean_square**2 + weight * (rewards @ rewards) / size)
+        self.discount += weight * (float(discounts.sum()) / size - self.discount)
+        self.end += weight * (np.count_nonzero(batch.ends) / size - self.end)
+
+    def return_size(self, gamma: float) -> float:
+        """Return the root mean square that the discounted return would have if the rewards were independent, or 1 for 0."""
+        variance = max(self.root_mean_square**2 - self.mean**2, 0.0)
+        return math.sqrt((self.mean * horizon(self.discount)) ** 2 + variance * horizon(gamma * self.discount)) or 1.0
+
+
+def horizon(discount: float) -> float:
+    return 1 / max(1 - discount, 1 / MAX_HORIZON)
+
+
+class Units(nn.Module):
+    """Takes features to inputs with mean 0 and a mean squared length of 1, and holds the size of the returns."""
+
+    origin: Tensor
+    moments: Tensor
+    shift: Tensor
+    factor: Tensor
+    return_size: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        # The mean, variance, least and greatest value are counted from the first one seen, which spares float32 an offset.
+        self.register_buffer("origin", th.zeros(features))
+        self.register_buffer("moments", th.zeros(4, features))
+        self.register_buffer("shift", th.zeros(features))
+        self.register_buffer("factor", th.ones(features))
+        self.register_buffer("return_size", th.ones(()))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.shift) * self.factor
+
+    def follow(self, features: Tensor, weight: float, pooled: bool) -> None:
+        """Mix a batch into the moments.
+
+        :param pooled: Whether all features share one scale. Learned ones must, as some of them all but die.
+        """
+        if weight == 1 and not self.moments.any():
+            self.origin.copy_(features[0])
+        offsets, (mean, variance, low, high) = features - self.origin, self.moments
+        change = offsets.mean(0) - mean
+        variance.lerp_((offsets - offsets.mean(0)).square().mean(0), weight).add_(change.square(), alpha=weight * (1 - weight))
+        mean.add_(change, alpha=weight)
+        th.minimum(low, offsets.amin(0), out=low)
+        th.maximum(high, offsets.amax(0), out=high)
+        self.shift.copy_(self.origin + mean)
+        if variance.any():
+            scales = th.ones_like(mean) if pooled else _scales(mean, variance, low, high)
+            self.factor.copy_(1 / (scales * (variance / scales.square()).sum().sqrt()))
+
+
+def _scales(mean: Tensor, variance: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The standard deviation would blow up a flag that is rarely set, so a feature with two values gets its range.
+
+    The variance reaches its bound, (high - mean)(mean - low), for such features alone. One that never varied gets the median.
+    """
+    two_valued = (variance / ((high - mean) * (mean - low))).nan_to_num(1.0).clamp(0, 1)
+    scales = th.maximum(variance.sqrt(), two_valued * (high - low))
+    return th.where(scales > 0, scales, scales[scales > 0].median())

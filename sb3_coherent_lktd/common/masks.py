@@ -1,0 +1,88 @@
+"""Action masks for the DQN classes, as in sb3-contrib: true marks an action that is allowed."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_coherent_lktd.common import replay
+from sb3_coherent_lktd.common.calls import hooked
+from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
+
+
+def read_masks(masks: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Return masks in the shape of some Q-values, (..., actions). One mask stands for a whole batch."""
+    array = np.asarray(masks)
+    if array.shape[-1:] != shape[-1:] or array.size not in (shape[-1], np.prod(shape)) or not np.isin(array, (0, 1)).all():
+        raise ValueError(f"`action_masks` must be true or false in the shape {tuple(shape)}, but got {array!r}.")
+    array = array.astype(bool).reshape(-1, shape[-1])
+    if not array.any(1).all():
+        raise ValueError(f"`action_masks` allows no action in row {array.any(1).argmin()}.")
+    return np.broadcast_to(array, (int(np.prod(shape[:-1])), shape[-1])).reshape(shape)
+
+
+def masking(network: th.nn.Module, masks: Any) -> contextlib.AbstractContextManager[None]:
+    """Give the forbidden actions a value of minus infinity, in this thread's calls of a Q-network."""
+
+    def hook(network: Any, inputs: Any, values: th.Tensor) -> th.Tensor:
+        return values.masked_fill(th.as_tensor(~read_masks(masks, values.shape), device=values.device), -th.inf)
+
+    return contextlib.nullcontext() if masks is None else hooked([network], hook)
+
+
+def redraw_forbidden(actions: np.ndarray, masks: Any, count: int) -> np.ndarray:
+    """Replace each forbidden action by any allowed one, so that uniform draws stay uniform."""
+    if masks is None:
+        return actions
+    actions = np.array(actions)
+    for index, mask in enumerate(read_masks(masks, (actions.size, count))):
+        if not mask[actions.flat[index]]:
+            actions.flat[index] = np.random.choice(np.flatnonzero(mask))
+    return actions
+
+
+class MaskedAlgorithm(CheckedOffPolicyAlgorithm):
+    """Holds to an environment's ``action_masks()``, and stores them for the targets."""
+
+    q_net: Any
+    _has_masks = False
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        result = super()._setup_learn(*args, **kwargs)
+        self._has_masks = self.env is not None and self.env.has_attr("action_masks")
+        if self._has_masks and not replay.is_plain(self.replay_buffer):
+            warnings.warn("With this replay buffer `action_masks()` holds for acting, and not for the targets.", stacklevel=2)
+        return result
+
+    def _action_masks(self) -> np.ndarray | None:
+        if self.env is None or not self._has_masks:
+            return None
+        return np.stack([np.ravel(mask) for mask in self.env.env_method("action_masks")])
+
+    def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
+        if (masks := self._action_masks()) is None:
+            return super()._sample_action(*args, **kwargs)
+        with masking(self.q_net, masks):
+            actions = redraw_forbidden(super()._sample_action(*args, **kwargs)[0], masks, self.q_net.action_space.n)
+        return actions, actions
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: np.ndarray | dict[str, np.ndarray],
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        row, masks = replay_buffer.pos, self._action_masks()
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        if (stored := replay.next_masks(replay_buffer, create=masks is not None)) is not None:
+            stored[row] = True if masks is None else masks
+            # After an episode the environment has been reset, so the mask where a time limit struck is unknown.
+            for index in np.flatnonzero(dones) if masks is not None else ():
+                stored[row, index] = not infos[index].get("TimeLimit.truncated", False)

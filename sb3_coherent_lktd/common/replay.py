@@ -1,0 +1,131 @@
+"""Read a replay buffer by position, which SB3's ``sample`` keeps to itself: for masks, several returns and lasting halves."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.vec_env import VecNormalize
+
+#: The age in steps below which recent transitions are all about equally likely
+_FRESH = 30
+_REDRAWS = 20
+
+
+class Outcome(NamedTuple):
+    """What followed n transitions, over one step or more. A TD target is ``rewards + discounts * value``."""
+
+    rewards: np.ndarray
+    discounts: np.ndarray
+    observations: PyTorchObs
+    #: (n, actions), true for those that are allowed at ``observations``
+    masks: np.ndarray | None = None
+
+
+class Batch(NamedTuple):
+    observations: PyTorchObs
+    actions: np.ndarray
+    #: A number for each transition, which is the same whenever it is drawn
+    identities: np.ndarray
+    #: Whether an episode ends there, for any reason
+    ends: np.ndarray
+    outcomes: list[Outcome]
+
+
+def each(function: Callable[..., Any], *observations: Any) -> Any:
+    """Apply a function to arrays, or key by key to dicts of them."""
+    if isinstance(observations[0], dict):
+        return {key: function(*(item[key] for item in observations)) for key in observations[0]}
+    return function(*observations)
+
+
+def rows(observations: Any, index: Any) -> Any:
+    return each(lambda array: array[index], observations)
+
+
+def length(observations: Any) -> int:
+    return len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
+
+
+def is_plain(buffer: Any) -> bool:
+    """Whether a buffer samples as SB3's own do, so that reading its arrays skips nobody's code."""
+    readers = ReplayBuffer._get_samples, DictReplayBuffer._get_samples, NStepReplayBuffer._get_samples
+    return type(buffer).sample in (ReplayBuffer.sample, DictReplayBuffer.sample) and type(buffer)._get_samples in readers
+
+
+def next_masks(buffer: Any, create: bool = False) -> np.ndarray | None:
+    """Return the (steps, envs, actions) that are allowed after each transition. A row of ``False`` means unknown."""
+    if create and not hasattr(buffer, "next_action_masks"):
+        buffer.next_action_masks = np.ones((buffer.buffer_size, buffer.n_envs, buffer.action_space.n), bool)
+    return getattr(buffer, "next_action_masks", None)
+
+
+def sample(
+    buffer: ReplayBuffer, size: int, gamma: float, lengths: Sequence[int], env: VecNormalize | None, recent: float = 0.0
+) -> Batch:
+    """Draw transitions, with an outcome for each of some numbers of steps. Any but a plain buffer gives its own, once.
+
+    :param recent: The share of them whose age is log-uniform, and not uniform.
+    """
+    if not is_plain(buffer):
+        return _from_samples(buffer.sample(size, env=env), gamma)
+    ages, envs = _draw(buffer, size, recent)
+    # (size, steps): each transition and those after it, of which the first `available` belong together
+    places, columns = (buffer.pos - 1 - ages[:, None] + np.arange(max(lengths))) % buffer.buffer_size, envs[:, None]
+    dones, masks = buffer.dones[places, columns] > 0, next_masks(buffer)
+    joined = ~dones[:, :-1] & (np.arange(1, max(lengths)) <= ages[:, None])
+    if masks is not None:
+        joined &= masks[places[:, 1:], columns].any(-1)
+    available = 1 + np.logical_and.accumulate(joined, 1).sum(1)
+    returns = (buffer._normalize_reward(buffer.rewards[places, columns], env) * gamma ** np.arange(max(lengths))).cumsum(1)
+
+    def read(arrays: Any, at: np.ndarray) -> PyTorchObs:
+        values = buffer._normalize_obs(each(lambda array: array[at, envs], arrays), env)
+        return each(lambda array: th.as_tensor(array, device=buffer.device), values)
+
+    def outcome(steps: np.ndarray) -> Outcome:
+        index = np.arange(size), steps - 1
+        last = places[index]
+        terminal = dones[index] & (buffer.timeouts[last, envs] == 0)
+        if buffer.optimize_memory_usage:
+            following = read(buffer.observations, (last + 1) % buffer.buffer_size)
+        else:
+            following = read(buffer.next_observations, last)
+        allowed = None if masks is None else masks[last, envs]
+        allowed = None if allowed is None else allowed | ~allowed.any(-1, keepdims=True)
+        return Outcome(returns[index], ~terminal * gamma**steps, following, allowed)
+
+    first, outcomes = places[:, 0], [outcome(np.minimum(available, most)) for most in lengths]
+    actions = buffer.actions[first, envs, 0].astype(np.int64)
+    return Batch(read(buffer.observations, first), actions, first * buffer.n_envs + envs, dones[:, 0], outcomes)
+
+
+def _draw(buffer: ReplayBuffer, size: int, recent: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return ages, with 0 for the newest step, and environments. Transitions whose next mask is unknown are avoided."""
+    count = buffer.size() - (buffer.optimize_memory_usage and buffer.full)  # The oldest observation is overwritten.
+    uniform, choice, share = np.random.random_sample((3, size))
+    ages = np.where(choice < recent, _FRESH * ((1 + count / _FRESH) ** uniform - 1), count * uniform).astype(np.int64)
+    envs, masks = (share * buffer.n_envs).astype(np.int64), next_masks(buffer)
+    for _ in range(_REDRAWS):
+        if masks is None or not (unknown := ~masks[(buffer.pos - 1 - ages) % buffer.buffer_size, envs].any(-1)).any():
+            break
+        ages[unknown] = np.random.randint(count, size=unknown.sum())
+    return ages, envs
+
+
+def _from_samples(samples: Any, gamma: float) -> Batch:
+    """Such transitions are known by their contents alone, so equal ones count as one."""
+    actions, rewards, dones = (item.flatten().cpu().numpy() for item in (samples.actions, samples.rewards, samples.dones))
+    discounts = getattr(samples, "discounts", None)
+    discounts = (1 - dones) * (gamma if discounts is None else discounts.flatten().cpu().numpy())
+    identities = actions.astype(np.int64).tolist()
+    for item in samples.rewards, samples.observations, samples.next_observations:
+        for part in item.values() if isinstance(item, dict) else [item]:
+            identities = [
+                zlib.crc32(row.tobytes(), so_far) for row, so_far in zip(part.cpu().numpy(), identities, strict=True)
+            ]
+    outcome = Outcome(rewards, discounts, samples.next_observations)
+    return Batch(samples.observations, actions.astype(np.int64), np.array(identities), dones > 0, [outcome])

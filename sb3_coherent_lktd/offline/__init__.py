@@ -1,0 +1,1 @@
+"""Logged transitions: reading and checking them, and learning from them with no environment."""

@@ -1,0 +1,132 @@
+"""Logged transitions, checked, and with the places where one row does not follow from the last."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from sb3_coherent_lktd.common import replay
+from sb3_coherent_lktd.common.dqn import check_action_space
+from sb3_coherent_lktd.offline import columns, sources
+
+#: A log counts as shuffled if more than this share of its unflagged rows do not lead to the next one.
+_SHUFFLED = 0.25
+
+
+@dataclass
+class Log:
+    """Arrays with a row for each transition. They are the user's own wherever that is possible."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Discrete
+    observations: Any
+    next_observations: Any
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminations: np.ndarray
+    #: Whether the next row is this one's next step
+    continues: np.ndarray
+    #: The rows at which episodes start. A shuffled log has none.
+    starts: np.ndarray
+    masks: np.ndarray | None
+    #: As :func:`replay.next_masks` has them
+    next_masks: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    def append_to(self, buffer: ReplayBuffer) -> None:
+        """Write into a buffer for one environment that has room. Each gap is a truncation, which no return crosses."""
+        if buffer.pos and not buffer.dones[buffer.pos - 1, 0]:
+            buffer.dones[buffer.pos - 1] = buffer.timeouts[buffer.pos - 1] = 1
+        span = slice(buffer.pos, buffer.pos + len(self))
+
+        def write(target: np.ndarray, values: np.ndarray) -> None:
+            target[span, 0] = values
+
+        replay.each(write, buffer.observations, self.observations)
+        replay.each(write, buffer.next_observations, self.next_observations)
+        write(buffer.actions, self.actions[:, None])
+        write(buffer.rewards, self.rewards)
+        write(buffer.dones, ~self.continues)
+        write(buffer.timeouts, ~self.continues & ~self.terminations)
+        if (masks := replay.next_masks(buffer, create=self.next_masks is not None)) is not None:
+            masks[span, 0] = True if self.next_masks is None else self.next_masks
+        buffer.full, buffer.pos = span.stop == buffer.buffer_size, span.stop % buffer.buffer_size
+
+
+def read(source: sources.Source, observation_space: Any, action_space: Any, max_storage_mb: float) -> Log:
+    """Check data against some spaces. One that is ``None`` is the source's own, or else what the data shows."""
+    data = {key: columns.as_arrays(key, value) for key, value in source.columns.items()}
+    count = _common_length(data)
+    if observation_space is None:
+        observation_space = source.observation_space
+    if observation_space is None:
+        observation_space = columns.space_of(data["observations"], data["next_observations"])
+    space = columns.channels_first(observation_space)
+    sources.check_size(count, space, max_storage_mb)
+    action_space = action_space or source.action_space or _action_space(data)
+    check_action_space(action_space)
+
+    observations, following = (columns.observations_in(key, data[key], space) for key in ("observations", "next_observations"))
+    actions = columns.whole("actions", columns.shaped("actions", data["actions"], ()), 0, action_space.n)
+    rewards = columns.finite("rewards", columns.shaped("rewards", data["rewards"], ()))
+    terminations, truncations = (
+        columns.flags(key, columns.shaped(key, data[key], ())) if key in data else np.zeros(count, bool)
+        for key in (sources.key_of(name, data) for name in ("terminations", "truncations"))
+    )
+    continues, ordered = _continuations(observations, following, terminations | truncations)
+    starts = np.setdiff1d(np.flatnonzero(~np.roll(continues, 1)), source.mid_episode) if ordered else np.zeros(0, int)
+    masks = _masks(data, actions, terminations, continues, int(action_space.n))
+    return Log(space, action_space, observations, following, actions, rewards, terminations, continues, starts, *masks)
+
+
+def _common_length(data: dict[str, Any]) -> int:
+    lengths = {}
+    for key, value in data.items():
+        parts = {f"{key}[{name!r}]": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
+        lengths |= {name: len(item) for name, item in parts.items()}
+    count = max(lengths.values(), key=[*lengths.values()].count)
+    for key, length in lengths.items():
+        if length != count:
+            usual = next(name for name in lengths if lengths[name] == count)
+            raise ValueError(f"`{key}` has {length} rows and `{usual}` has {count}, so row {min(length, count)} is not whole.")
+    if not count:
+        raise ValueError("The data has no transitions.")
+    return count
+
+
+def _action_space(data: dict[str, Any]) -> spaces.Discrete:
+    for key in data.keys() & {"action_masks", "next_action_masks"}:
+        return spaces.Discrete(np.shape(data[key])[-1])
+    actions = columns.finite("actions", columns.shaped("actions", data["actions"], ()))
+    return spaces.Discrete(int(columns.whole("actions", actions, 0, 2**31).max()) + 1)
+
+
+def _continuations(observations: Any, following: Any, ends: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Return which rows lead to the next, and whether the log is in order. If not, rows that seem to join do so by chance."""
+    same = replay.each(lambda first, second: columns.by_row(np.equal, first[1:], second[:-1]), observations, following)
+    joins = (np.logical_and.reduce([*same.values()]) if isinstance(same, dict) else same) & ~ends[:-1]
+    ordered = np.count_nonzero(joins) >= (1 - _SHUFFLED) * np.count_nonzero(~ends[:-1])
+    return np.append(joins & ordered, False), bool(ordered)
+
+
+def _masks(
+    data: dict[str, Any], actions: np.ndarray, terminations: np.ndarray, continues: np.ndarray, count: int
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Return the masks before and after each step. Where only the first are given, the next row has the second."""
+    masks, following = (
+        columns.flags(key, columns.shaped(key, data[key], (count,))) if key in data else None
+        for key in ("action_masks", "next_action_masks")
+    )
+    if masks is not None:
+        columns.require("action_masks", masks, masks[np.arange(len(masks)), actions.astype(int)], "allow the action taken")
+    if following is not None:
+        columns.require("next_action_masks", following, following.any(1) | terminations, "allow some action")
+    elif masks is not None:
+        if np.mean(continues | terminations) < 1 - _SHUFFLED:
+            raise ValueError("The data lacks `next_action_masks`, and too few rows are in order for `action_masks` to serve.")
+        following = np.roll(masks, -1, 0) & continues[:, None]
+    return masks, data.get("stored_masks") if following is None else following | terminations[:, None]

@@ -1,0 +1,114 @@
+"""Bring each form of logged data to one: named arrays, with a row for each transition."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.save_util import load_from_pkl
+
+from sb3_coherent_lktd.common import checks, replay
+
+#: An SB3 replay buffer or the path of a saved one, a Minari dataset, or a mapping of arrays
+Data = Any
+
+REQUIRED = ("observations", "actions", "rewards", "next_observations", "terminations")
+OPTIONAL = ("truncations", "action_masks", "next_action_masks")
+_D4RL = {"terminals": "terminations", "timeouts": "truncations"}
+_REMEDY = "Pass fewer transitions"
+
+
+class Source(NamedTuple):
+    columns: dict[str, Any]
+    observation_space: spaces.Space | None = None
+    action_space: spaces.Space | None = None
+    #: Rows that start a history, but no episode
+    mid_episode: tuple[int, ...] = ()
+
+
+def read(data: Data, max_storage_mb: float) -> Source:
+    if isinstance(data, str | os.PathLike):
+        if Path(data).suffix == ".npz":
+            with np.load(data) as arrays:
+                return read(arrays, max_storage_mb)
+        data = load_from_pkl(Path(data))
+    if isinstance(data, ReplayBuffer):
+        check_size(data.size() * data.n_envs, data.observation_space, max_storage_mb)
+        return from_buffer(data)
+    if hasattr(data, "iterate_episodes"):
+        check_size(data.total_steps, data.observation_space, max_storage_mb)
+        return _from_minari(data)
+    if not isinstance(data, Mapping):
+        checks.refuse("data", type(data), "a mapping of arrays, an SB3 replay buffer or its path, or a Minari dataset")
+    return _from_mapping(data)
+
+
+def check_size(count: int, space: spaces.Space, max_storage_mb: float) -> None:
+    """Refuse what a replay buffer would need too much memory for."""
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    if not all(isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary) for part in parts):
+        checks.refuse("observation_space", space, "one that SB3 takes: of arrays, or a Dict of such")
+    observation = sum(int(np.prod(part.shape)) * np.dtype(part.dtype).itemsize for part in parts)  # type: ignore[arg-type]
+    checks.check_storage(f"{count:,} transitions", count * (2 * observation + 20), max_storage_mb, _REMEDY)
+
+
+def _from_mapping(data: Mapping[str, Any]) -> Source:
+    keys: dict[str, str] = {}
+    for key in data:
+        if keys.setdefault(_D4RL.get(key, key), key) != key:
+            raise ValueError(f"The data has both `{key}` and `{keys[_D4RL.get(key, key)]}`, which mean the same. Give one.")
+    if missing := [name for name in REQUIRED if name not in keys]:
+        raise ValueError(f"The data lacks {checks.listed(missing)}. It has {checks.listed(data) or 'no keys'}.")
+    if unused := [key for name, key in keys.items() if name not in REQUIRED + OPTIONAL]:
+        warnings.warn(f"{checks.listed(unused)}: not used. The optional keys are {checks.listed(OPTIONAL)}.", stacklevel=2)
+    return Source({key: data[key] for name, key in keys.items() if name in REQUIRED + OPTIONAL})
+
+
+def key_of(name: str, columns: Mapping[str, Any]) -> str:
+    """Return the key under which the user gave a column."""
+    return next((key for key in columns if _D4RL.get(key) == name), name)
+
+
+def from_buffer(buffer: ReplayBuffer) -> Source:
+    """Lay the environments' histories end to end, oldest first."""
+    count = buffer.size() - (buffer.optimize_memory_usage and buffer.full)
+    rows = (buffer.pos - count + np.arange(count)) % buffer.buffer_size
+
+    def column(array: np.ndarray, later: int = 0) -> np.ndarray:
+        ordered = array[(rows + later) % buffer.buffer_size] if buffer.full else array[later : count + later]
+        return ordered.swapaxes(0, 1).reshape(count * buffer.n_envs, *array.shape[2:])
+
+    dones, timeouts = column(buffer.dones) > 0, column(buffer.timeouts) > 0
+    columns = {
+        "observations": replay.each(column, buffer.observations),
+        "next_observations": (
+            column(buffer.observations, 1) if buffer.optimize_memory_usage else replay.each(column, buffer.next_observations)
+        ),
+        "actions": column(buffer.actions),
+        "rewards": column(buffer.rewards),
+        "terminations": dones & ~timeouts,
+        "truncations": timeouts | (np.arange(len(dones)) % max(count, 1) == count - 1),
+    }
+    if (masks := replay.next_masks(buffer)) is not None:
+        columns["stored_masks"] = column(masks)
+    overwritten = tuple(range(0, len(dones), max(count, 1))) if buffer.full and buffer.pos else ()
+    return Source(columns, buffer.observation_space, buffer.action_space, overwritten)
+
+
+def _from_minari(dataset: Any) -> Source:
+    episodes = list(dataset.iterate_episodes())
+    if not episodes:
+        raise ValueError("The data has no transitions.")
+    columns = {
+        name: np.concatenate([getattr(episode, name) for episode in episodes])
+        for name in ("actions", "rewards", "terminations", "truncations")
+    }
+    columns["truncations"][np.cumsum([len(episode.rewards) for episode in episodes]) - 1] = True
+    for name, span in ("observations", slice(-1)), ("next_observations", slice(1, None)):
+        parts = [replay.rows(episode.observations, span) for episode in episodes]
+        columns[name] = replay.each(lambda *arrays: np.concatenate(arrays), *parts)
+    return Source(columns, dataset.observation_space, dataset.action_space)
