@@ -6,10 +6,15 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from sb3_coherent_lktd.chains import evaluation
+from sb3_coherent_lktd.offline.algorithm import OfflineAlgorithm
+
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/coherent.md", "docs/lktd.md", "docs/uncertainty.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/coherent.md", "docs/dqn.md", "docs/lktd.md", "docs/offline.md", "docs/uncertainty.md"]
+)
 @pytest.mark.filterwarnings("ignore::sb3_coherent_lktd.PosteriorWarning")
 def test_the_examples_run(page, tmp_path, monkeypatch):
     def learn_briefly(self, total_timesteps, **kwargs):
@@ -19,6 +24,11 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     def learn_off_policy_briefly(self, total_timesteps, *args, **kwargs):
         return learn_off_policy(self, self.learning_starts + (200 if isinstance(self, DQN) else 2), *args, **kwargs)
 
+    learn_offline = OfflineAlgorithm.learn_offline
+    monkeypatch.setattr(
+        OfflineAlgorithm, "learn_offline", lambda self, count, *rest: learn_offline(self, min(count, 60), *rest)
+    )
+    monkeypatch.setattr(evaluation, "MAX_UPDATES", 30)
     learn, learn_off_policy = OnPolicyAlgorithm.learn, OffPolicyAlgorithm.learn
     monkeypatch.setattr(OffPolicyAlgorithm, "learn", learn_off_policy_briefly)
     monkeypatch.setenv("MPLBACKEND", "agg")

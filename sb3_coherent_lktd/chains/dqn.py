@@ -36,6 +36,7 @@ LOG_STRIDE = 25
 _MAX_NUMBERS = 2**21
 
 _EPSILON = {"exploration_fraction": 0.1, "exploration_initial_eps": 1.0, "exploration_final_eps": 0.05}
+_NO_EPSILON = _EPSILON | {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
 _FOR_EXTRACTOR = {"learning_rate": 3e-4, "max_grad_norm": 10.0}
 _SELF_SET = {"tau": 1.0, "target_update_interval": 10_000}
 
@@ -103,10 +104,9 @@ class CoherentDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         arguments = locals()
         given = {name: arguments[name] for name in inspect.signature(DQN).parameters if arguments[name] is not None}
         self.settings = ChainSettings(n_chains, beta, prior_scale, max_storage_mb)
-        epsilon = (
-            _EPSILON if given.keys() & _EPSILON else _EPSILON | {"exploration_initial_eps": 0, "exploration_final_eps": 0}
-        )
-        super().__init__(**epsilon | _FOR_EXTRACTOR | _SELF_SET | given | {"env": env, "_init_setup_model": False})
+        epsilon = _EPSILON if given.keys() & _EPSILON else _NO_EPSILON
+        defaults: dict[str, Any] = epsilon | _FOR_EXTRACTOR | _SELF_SET
+        super().__init__(**defaults | given | {"env": env, "_init_setup_model": False})
         self._mixes_steps = n_steps is None
         self._given = [*given, *({"optimizer_class", "optimizer_kwargs"} & self.policy_kwargs.keys())]
         #: The chain that each environment follows
@@ -202,7 +202,7 @@ class CoherentDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         if trains_extractor := learner.trains_extractor():
             self._update_learning_rate(optimizer)
         for _ in range(gradient_steps):
-            learner.update(network, self._sample_batch(batch_size), self.gamma, cautious=self._is_offline)
+            learner.update(network, self._sample_batch(batch_size), self.gamma, self._is_offline)
             if trains_extractor:
                 length = th.nn.utils.clip_grad_norm_(learner.parameters(), self.max_grad_norm)
                 checks.check_finite("gradient", length.item())

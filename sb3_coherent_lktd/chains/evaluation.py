@@ -67,7 +67,7 @@ def evaluate_offline(
         checks.refuse("n_steps", kwargs["n_steps"], "1, as longer returns would value the policy that made the log")
     owner = getattr(policy, "source", policy)  # A model knows the actions and states that a log may lack.
     given = [kwargs.pop(name, getattr(owner, name, None)) for name in ("observation_space", "action_space")]
-    model, log = CoherentDQN._from_data(data, "MlpPolicy", *given, kwargs | {"gamma": gamma, "seed": seed})
+    model, log = CoherentDQN._from_data(data, "MlpPolicy", given[0], given[1], kwargs | {"gamma": gamma, "seed": seed})
 
     starts, start_masks = _starts(log, start_observations)
     first_actions = _actions(policy, starts, start_masks, log.observation_space)
@@ -80,7 +80,7 @@ def evaluate_offline(
         arguments = {"gamma": gamma, "start_observations": start_observations, "level": level, "n_updates": n_updates}
         return evaluate_offline(policy, data, seed=seed, **arguments | kwargs)
     # A target takes the best action that is allowed, so allowing only the policy's own turns learning into evaluation.
-    allowed = np.eye(log.action_space.n, dtype=bool)[next_actions]
+    allowed = next_actions[:, None] == np.arange(log.action_space.n)
     known = True if log.next_masks is None else log.next_masks.any(1, keepdims=True)
     replay.next_masks(model.replay_buffer, create=True)[: len(log), 0] = allowed & known  # type: ignore[index]
 
@@ -93,9 +93,8 @@ def evaluate_offline(
     unseen = unseen_share(model.policy.q_net, log, next_actions, starts, first_actions, gamma)
     samples = _widened(values.mean(1), unseen * model.policy.q_net.units.return_size.item())
     _warn_if_unreliable(unseen, n_updates, steps)
-    return PolicyValue(
-        samples.mean().item(), samples.std(ddof=1).item(), *map(float, student_interval(samples, level)), samples, level
-    )
+    lower, upper = student_interval(samples, level)
+    return PolicyValue(samples.mean().item(), samples.std(ddof=1).item(), lower.item(), upper.item(), samples, level)
 
 
 def _starts(log: Log, given: Any) -> tuple[Any, np.ndarray | None]:

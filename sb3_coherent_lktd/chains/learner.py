@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 from torch import Tensor, nn
 
-from sb3_coherent_lktd.chains.network import OUTPUT_UNIT, ChainNetwork
+from sb3_coherent_lktd.chains.network import HALVINGS, OUTPUT_UNIT, ChainNetwork
 from sb3_coherent_lktd.chains.units import RewardMoments, horizon, weight_of_newest
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.replay import Batch, each
@@ -17,6 +17,8 @@ from sb3_coherent_lktd.core.jacobian import Linearization
 from sb3_coherent_lktd.core.langevin import relative_analysis
 
 DAMPING = 0.04
+#: That of the priors' conditioning. A prior that lingers near the data misleads a search, and is harmless with a log.
+PRIOR_DAMPING, OFFLINE_PRIOR_DAMPING = 1e-3, 0.02
 MIN_GAIN, MAX_GAIN = 0.07, 0.4
 #: How fast the gain's logarithm moves, and the cosine at which it rests
 GAIN_RATE, GAIN_BALANCE = 0.05, -0.07
@@ -26,8 +28,6 @@ AVERAGING = 0.25
 HORIZON_PER_STEP, MAX_STEPS = 15, 5
 #: The units are set at every update up to the first number, and then at the interval. From the second on, values are kept.
 _EARLY, _SETTLED, _UNITS_INTERVAL = 64, 500, 8
-#: The number of different ways to halve the chains. A prime, so that no period of the data meets it.
-_HALVINGS = 4093
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Learner(nn.Module):
         moving.load_state_dict(averaged.state_dict())
         self.moving, self.progress, self.rewards = moving, Progress(), RewardMoments()
         chains = moving.settings.n_chains
-        self.register_buffer("halves", th.rand(_HALVINGS, chains).argsort(1) < chains / 2)
+        self.register_buffer("halves", th.rand(HALVINGS, chains).argsort(1) < chains / 2)
         #: For the logs: the last batch's errors, inputs and one-hot actions
         self._last: tuple[Tensor, Tensor, Tensor] | None = None
 
@@ -61,7 +61,7 @@ class Learner(nn.Module):
         self.progress, self.rewards = Progress(*state[:split].tolist()), RewardMoments(*state[split:].tolist())
 
     def trains_extractor(self) -> bool:
-        return any(parameter.requires_grad for parameter in self.moving.features_extractor.parameters())  # type: ignore[union-attr]
+        return any(parameter.requires_grad for parameter in self.moving.features_extractor.parameters())
 
     def longer_steps(self, gamma: float) -> int:
         """Return how many steps the targets of every other chain span.
@@ -72,12 +72,12 @@ class Learner(nn.Module):
         return min(max(int(horizon(gamma * (1 - self.rewards.end)) / HORIZON_PER_STEP), 1), MAX_STEPS)
 
     @th.no_grad()
-    def observe(self, network: ChainNetwork, batch: Batch, gamma: float) -> tuple[Tensor, Tensor]:
-        """Let the units and the priors see a batch. Return the inputs of its observations and outcomes, and one-hot actions."""
+    def observe(self, network: ChainNetwork, batch: Batch, gamma: float, offline: bool = False) -> tuple[Tensor, Tensor]:
+        """Show a batch to the units and the priors. Return its observations' and outcomes' inputs, and one-hot actions."""
         self.progress.updates += 1
         count, size = int(self.progress.updates), len(batch.actions)
         every = each(lambda *parts: th.cat(parts), batch.observations, *(item.observations for item in batch.outcomes))
-        features = network.extract_features(every, network.features_extractor)  # type: ignore[arg-type]
+        features = network.extract_features(every, network.features_extractor)
         self.rewards.add(batch, weight_of_newest(count, 1e-4))
         if count <= _EARLY or count % _UNITS_INTERVAL == 0:
             learned = self.trains_extractor()
@@ -87,23 +87,23 @@ class Learner(nn.Module):
         inputs = network.units(features)
         tried = inputs.new_zeros(size, int(network.action_space.n))
         tried.scatter_(1, th.as_tensor(batch.actions, device=inputs.device)[:, None], 1.0)
-        network.prior.condition(inputs[:size], tried)
+        network.prior.condition(inputs[:size], tried, OFFLINE_PRIOR_DAMPING if offline else PRIOR_DAMPING)
         return inputs, tried
 
     def _rescale(self, network: ChainNetwork, return_size: float, keep_values: bool) -> None:
-        """The last layers make up for a drift of the unit. After a jump, as at a first real reward, the values are void anyway."""
+        """The last layers make up for a drift of the unit. A jump, as at a first real reward, voids the values anyway."""
         if keep_values:
             ratio = min(max(network.units.return_size.item() / return_size, 0.975), 1.025)
             th._foreach_mul_([*network.q_net.layers()[-1], *self.moving.q_net.layers()[-1]], ratio)
         network.units.return_size.fill_(return_size)
 
     @th.no_grad()
-    def update(self, network: ChainNetwork, batch: Batch, gamma: float, cautious: bool = False) -> None:
+    def update(self, network: ChainNetwork, batch: Batch, gamma: float, offline: bool = False) -> None:
         """Step each chain on its own half of a batch. A learned extractor is left with its gradient.
 
-        :param cautious: Whether the targets avoid the actions that the chains disagree on, as they must with no new data.
+        :param offline: Whether no new data will come. The targets then avoid the actions that the chains disagree on.
         """
-        inputs, tried = self.observe(network, batch, gamma)
+        inputs, tried = self.observe(network, batch, gamma, offline)
         rows, owned = self._own_rows(batch.identities)
         priors, chains = network.prior_values(inputs), th.arange(len(rows), device=rows.device)[:, None]
         # Chains take the outcomes in turn. `inputs` has the batch's observations, and then those of each outcome.
@@ -115,10 +115,12 @@ class Learner(nn.Module):
         )
 
         scores = next_values + next_prior
-        if cautious:
-            scores = next_values - (network.q_net(inputs[len(tried) :]) + priors[:, len(tried) :]).std(0)[ahead]
+        if offline:
+            # A chain's own choice overestimates, and that of the mean underestimates. As with the steps, a mix covers both.
+            spread, mean = th.std_mean(network.q_net(inputs[len(tried) :]) + priors[:, len(tried) :], 0)
+            scores = th.where(chains[..., None] % 2 == 0, next_values, mean[ahead]) - spread[ahead]
         if batch.outcomes[0].masks is not None:
-            allowed = th.as_tensor(np.concatenate([item.masks for item in batch.outcomes]), device=rows.device)  # type: ignore[arg-type]
+            allowed = th.as_tensor(np.concatenate([item.masks for item in batch.outcomes]), device=rows.device)
             scores = scores.masked_fill(~allowed[ahead], -th.inf)
         numbers = np.concatenate([(item.rewards / network.unit().item(), item.discounts) for item in batch.outcomes], 1)
         rewards, discounts = th.as_tensor(numbers, dtype=inputs.dtype, device=rows.device)[:, ahead]
@@ -142,7 +144,7 @@ class Learner(nn.Module):
 
     def _own_rows(self, identities: np.ndarray) -> tuple[Tensor, Tensor]:
         """Each transition belongs to half of the chains, for good. Return (chains, n / 2) rows, and which are not padding."""
-        owned = self.halves[th.as_tensor(identities % _HALVINGS)].T
+        owned = self.halves[th.as_tensor(identities % HALVINGS)].T
         owned, rows = owned.float().sort(dim=1, descending=True, stable=True)
         half = (len(identities) + 1) // 2
         return rows[:, :half], owned[:, :half]
@@ -165,7 +167,7 @@ class Learner(nn.Module):
     def average(self, network: ChainNetwork) -> None:
         pairs = network.parameters(), self.moving.parameters()
         th._foreach_lerp_(*map(list, pairs), AVERAGING * math.sqrt(self.progress.gain))  # type: ignore[call-overload]
-        extractors: list[nn.Module] = [network.features_extractor, self.moving.features_extractor]  # type: ignore[list-item]
+        extractors: list[nn.Module] = [network.features_extractor, self.moving.features_extractor]
         for kept, newest in zip(*(extractor.buffers() for extractor in extractors), strict=True):
             kept.copy_(newest)
 

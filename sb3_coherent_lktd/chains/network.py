@@ -22,6 +22,8 @@ from sb3_coherent_lktd.core.jacobian import Jacobian, Linearized, Term
 
 #: The perceptrons' unit, as a share of the size of the returns
 OUTPUT_UNIT = 0.25
+#: The number of different ways to halve the chains. A prime, so that no period of the data meets it.
+HALVINGS = 4093
 
 
 class Following(NamedTuple):
@@ -101,6 +103,7 @@ class ChainNetwork(QNetwork):
         super().__init__(*args, **kwargs)
         self.settings, chains, actions = settings, settings.n_chains, int(self.action_space.n)
         weights = 2 * sum(map(th.numel, self.q_net.parameters())) + (self.features_dim + RANDOM_FEATURES) * actions
+        weights += 4 * HALVINGS  # Drawing the halves takes a float and an index for each.
         remedy = "Lower `n_chains` or `net_arch`"
         checks.check_storage(f"The {chains:,} chains", 4 * chains * weights, settings.max_storage_mb, remedy)
         self.q_net = Perceptrons(chains, [self.features_dim, *self.net_arch, actions], self.activation_fn)
@@ -137,8 +140,10 @@ class ChainNetwork(QNetwork):
     @th.no_grad()
     def copy_into(self, plain: QNetwork) -> None:
         """Set the weights of a stock network with :meth:`plain_arguments`."""
-        plain.features_extractor.load_state_dict(self.features_extractor.state_dict())  # type: ignore[union-attr]
-        for index, (linear, (weight, bias)) in enumerate(zip(plain.q_net[::2], self.q_net.layers(), strict=True)):  # type: ignore[arg-type]
+        plain.features_extractor.load_state_dict(self.features_extractor.state_dict())
+        for index, (linear, (weight, bias)) in enumerate(
+            zip([*plain.q_net.children()][::2], self.q_net.layers(), strict=True)
+        ):
             if index == 0:
                 weight = weight * self.units.factor
                 bias = bias - weight @ self.units.shift

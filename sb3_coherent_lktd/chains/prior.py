@@ -8,7 +8,6 @@ from torch import Tensor, nn
 RANDOM_FEATURES = 64
 #: The sizes of the constant and of the random features, beside inputs of length 1
 _CONSTANT, _RANDOM = 1 / 2, 1 / 6
-_DAMPING = 1e-3
 #: Most rows in one conditioning, since its cost is cubic in them
 _MAX_ROWS = 128
 
@@ -41,11 +40,14 @@ class Prior(nn.Module):
         weights = self.weights
         return (self.features(inputs) @ weights.flatten(1)).unflatten(1, weights.shape[1:]).transpose(0, 1)
 
-    def condition(self, inputs: Tensor, tried: Tensor) -> None:
-        """Make a Kalman analysis of observing 0 at (n, inputs), for the one-hot actions ``tried``. All chains share its gain."""
+    def condition(self, inputs: Tensor, tried: Tensor, damping: float) -> None:
+        """Make a Kalman analysis of observing 0 at (n, inputs), for the one-hot actions ``tried``. The chains share its gain.
+
+        :param damping: The observations' noise, over their mean prior variance.
+        """
         features, tried, weights = self.features(inputs[:_MAX_ROWS]), tried[:_MAX_ROWS], self.weights.flatten(1)
         values = ((features @ weights).unflatten(1, self.weights.shape[1:]) @ tried[..., None])[..., 0]
         gram = (features @ features.T).mul_(tried @ tried.T)
-        gram.diagonal().add_(gram.trace(), alpha=_DAMPING / len(gram))
+        gram.diagonal().add_(gram.trace(), alpha=damping / len(gram))
         factors = th.linalg.solve_ex(gram, values).result
         weights.addmm_(features.T, (factors[..., None] * tried[:, None]).flatten(1), alpha=-1)

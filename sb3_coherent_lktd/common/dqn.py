@@ -73,4 +73,5 @@ class CheckedDQN(MaskedAlgorithm, DQN):
         )
         plain.observation_space, plain.action_space, plain.n_envs = self.observation_space, self.action_space, self.n_envs
         plain._setup_model()
+        plain.policy.set_training_mode(False)
         return plain

@@ -23,6 +23,8 @@ class Outcome(NamedTuple):
     observations: PyTorchObs
     #: (n, actions), true for those that are allowed at ``observations``
     masks: np.ndarray | None = None
+    #: The steps and environments of the last transitions, in a plain buffer
+    places: tuple[np.ndarray, np.ndarray] | None = None
 
 
 class Batch(NamedTuple):
@@ -96,7 +98,7 @@ def sample(
             following = read(buffer.next_observations, last)
         allowed = None if masks is None else masks[last, envs]
         allowed = None if allowed is None else allowed | ~allowed.any(-1, keepdims=True)
-        return Outcome(returns[index], ~terminal * gamma**steps, following, allowed)
+        return Outcome(returns[index], ~terminal * gamma**steps, following, allowed, (last, envs))
 
     first, outcomes = places[:, 0], [outcome(np.minimum(available, most)) for most in lengths]
     actions = buffer.actions[first, envs, 0].astype(np.int64)

@@ -28,15 +28,16 @@ def write_study(folder: Path, env: str, algo: str, steps: int | None, seeds: str
     :param algo: The stock algorithm or ours.
     """
     register()
-    stocks = {name: stock for stock, ours in OURS.items() for name in (stock, ours)}
-    if (stock := stocks.get(algo.strip().lower())) is None:
+    stocks = {name: stock for stock, ours in OURS.items() for name in (stock, ours)} | {"lktd_dqn": "dqn"}
+    if (stock := stocks.get(chosen := algo.strip().lower())) is None:
         raise ValueError(f"`--algo` cannot be `{algo}`. {suggestion(algo, stocks)}")
     if env not in gym.registry:
         raise ValueError(f"gymnasium has no environment `{env}`. {suggestion(env, gym.registry)}")
     if steps is None:
         entries = yaml.safe_load(config_path(f"{stock}.yml", None).read_bytes())
         steps = min(int(entries[entry_name(entries, env)]["n_timesteps"]), MOST_STEPS)
-    arms = {rl_zoo3.ALGOS[name].__name__: {"algo": name, "config": f"{stock}.yml"} for name in (stock, OURS[stock])}
+    ours = OURS[stock] if chosen == stock else chosen
+    arms = {rl_zoo3.ALGOS[name].__name__: {"algo": name, "config": f"{stock}.yml"} for name in (stock, ours)}
     study: dict[str, Any] = {"environments": {env: {"steps": steps}}, "seeds": seeds, "arms": arms}
     # In a folder of its own: a `config` is first looked for beside its study.
     path = folder / "pairs" / (re.sub(r"[^\w-]+", "_", f"{stock}-{env}") + ".yml")

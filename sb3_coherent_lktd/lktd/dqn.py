@@ -16,6 +16,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.calls import WeakCall
 from sb3_coherent_lktd.common.dqn import CheckedDQN, Prediction
+from sb3_coherent_lktd.common.masks import masking
 from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.lktd import behaviour, sampler
 from sb3_coherent_lktd.lktd.arguments import LKTDSettings, PolicyKwargs
@@ -190,12 +191,18 @@ class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
 
     def _sample_batch(self, batch_size: int) -> tuple[Any, th.Tensor | None]:
         """Return a batch, and the next actions if the TD rule or some masks decide them."""
-        buffer, normalizer = self.replay_buffer, self._vec_normalize_env
-        assert buffer is not None
+        assert self.replay_buffer is not None
+        if (batch := self._masked_batch(batch_size)) is None:
+            return self.replay_buffer.sample(batch_size, env=self._vec_normalize_env), None
+        network, (outcome,) = self.q_net_target if self.semi_gradient else self.q_net, batch.outcomes
+        with th.no_grad(), masking(network, outcome.masks):
+            return sampler.as_samples(batch, self.device), network(outcome.observations).argmax(1)
+
+    def _masked_batch(self, batch_size: int) -> replay.Batch | None:
+        buffer: Any = self.replay_buffer
         if replay.next_masks(buffer) is None or not replay.is_plain(buffer):
-            return buffer.sample(batch_size, env=normalizer), None
-        batch = replay.sample(buffer, batch_size, self.gamma, [getattr(buffer, "n_steps", 1)], normalizer)
-        return sampler.with_best_allowed(batch, self.q_net_target if self.semi_gradient else self.q_net)
+            return None
+        return replay.sample(buffer, batch_size, self.gamma, [getattr(buffer, "n_steps", 1)], self._vec_normalize_env)
 
     def _update_offline(self) -> None:
         super()._update_offline()

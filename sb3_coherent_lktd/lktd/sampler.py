@@ -48,16 +48,13 @@ def batches_at_once(buffer: Any, batch_size: int) -> int:
     return max(min(SAMPLE_ROWS, SAMPLE_NUMBERS // spaces.flatdim(buffer.observation_space)) // batch_size, 1)
 
 
-@th.no_grad()
-def with_best_allowed(batch: Batch, network: nn.Module) -> tuple[Any, Tensor]:
-    """Return a batch as SB3's samples, and the best next actions that its masks allow."""
-    (outcome,), values = batch.outcomes, network(batch.outcomes[0].observations)
-    actions, rewards, discounts, allowed = (
-        th.as_tensor(array, device=values.device)
-        for array in (batch.actions, outcome.rewards.astype("float32"), outcome.discounts.astype("float32"), outcome.masks)
-    )
-    samples = ReplayBufferSamples(batch.observations, actions, outcome.observations, 0 * discounts, rewards, discounts)  # type: ignore[arg-type]
-    return samples, values.masked_fill(~allowed, -th.inf).argmax(1)
+def as_samples(batch: Batch, device: th.device) -> ReplayBufferSamples:
+    """Return a batch with one outcome as SB3's buffers would."""
+    (outcome,) = batch.outcomes
+    columns = batch.actions, outcome.rewards, outcome.discounts
+    actions, rewards, discounts = (th.as_tensor(column, dtype=th.float32, device=device)[:, None] for column in columns)
+    observations: list[Any] = [batch.observations, outcome.observations]
+    return ReplayBufferSamples(observations[0], actions.long(), observations[1], (discounts == 0).float(), rewards, discounts)
 
 
 def _one_hot(actions: Tensor, values: Tensor) -> Tensor:

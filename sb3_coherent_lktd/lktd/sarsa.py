@@ -10,6 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 
 from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.lktd import sampler
 from sb3_coherent_lktd.lktd.buffers import SarsaBuffer
 from sb3_coherent_lktd.lktd.dqn import LKTDDQN
 
@@ -64,15 +65,15 @@ class LKTDSARSA(LKTDDQN):
         following = actions.copy()
         for index, info in enumerate(infos):
             # During the warm-up every action is uniform, whatever the observation.
-            truncated = dones[index] and info.get("TimeLimit.truncated")
-            if truncated and self._has_masks:  # The last observation's mask is lost, so the last action stands in.
-                following[index] = buffer_action[index]
-            elif truncated and self.num_timesteps >= self.learning_starts:
+            if dones[index] and info.get("TimeLimit.truncated") and self.num_timesteps >= self.learning_starts:
                 following[index] = self.predict(info["terminal_observation"])[0]
         buffer.next_actions[buffer.pos - 1] = following
 
     def _sample_batch(self, batch_size: int) -> tuple[Any, th.Tensor | None]:
-        return SarsaBuffer.of(self.replay_buffer).sample_with_next_actions(batch_size, self._vec_normalize_env)
+        buffer = SarsaBuffer.of(self.replay_buffer)
+        if (batch := self._masked_batch(batch_size)) is None:
+            return buffer.sample_with_next_actions(batch_size, self._vec_normalize_env)
+        return sampler.as_samples(batch, self.device), buffer.to_torch(buffer.next_actions[batch.outcomes[0].places])
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_planned"]

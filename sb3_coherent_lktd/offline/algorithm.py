@@ -50,7 +50,8 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         action_space: Any,
         kwargs: dict[str, Any],
     ) -> tuple[SelfOffline, log.Log]:
-        model = cls(policy, None, **{"learning_starts": 0} | kwargs, _init_setup_model=False)  # type: ignore[call-arg]
+        arguments: dict[str, Any] = {"learning_starts": 0} | kwargs | {"env": None, "_init_setup_model": False}
+        model = cls(policy, **arguments)
         source = sources.read(data, model.max_storage_mb)
         logged = log.read(source, observation_space, action_space, model.max_storage_mb)
         model.observation_space, model.action_space, model.n_envs = logged.observation_space, logged.action_space, 1

@@ -29,7 +29,7 @@ def require(key: str, array: np.ndarray, good: np.ndarray, allowed: str) -> None
 
 def as_arrays(key: str, value: Any) -> Any:
     """Return an array of numbers, or a dict of them for a mapping or a list of mappings."""
-    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+    if (isinstance(value, list | tuple) or np.ndim(value) == 1) and len(value) and isinstance(value[0], Mapping):
         value = {name: [row.get(name, np.nan) for row in value] for name in value[0]}
     if isinstance(value, Mapping):
         return {name: as_arrays(f"{key}[{name!r}]", item) for name, item in value.items()}

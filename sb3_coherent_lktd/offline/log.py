@@ -84,7 +84,7 @@ def read(source: sources.Source, observation_space: Any, action_space: Any, max_
 
 
 def _common_length(data: dict[str, Any]) -> int:
-    lengths = {}
+    lengths: dict[str, int] = {}
     for key, value in data.items():
         parts = {f"{key}[{name!r}]": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
         lengths |= {name: len(item) for name, item in parts.items()}

@@ -43,7 +43,7 @@ class QPosterior:
 
 
 def student_interval(samples: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
-    """Return the interval in which one more of a few independent, normal samples would fall. Their quantiles cannot reach it."""
+    """Return where one more of a few independent, normal samples would fall. Their own quantiles are too close."""
     count, mean = len(samples), samples.mean(0)
     half = special.stdtrit(count - 1, (1 + level) / 2) * math.sqrt(1 + 1 / count) * samples.std(0, ddof=1)
     return mean - half, mean + half

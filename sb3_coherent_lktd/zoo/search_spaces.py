@@ -74,7 +74,7 @@ SAMPLERS = {
     "lktd_sarsa": sample_lktd,
 }
 #: These turn a stored trial's parameters into hyperparameters, for ``--trial-id``.
-CONVERTERS = {
+CONVERTERS: dict[str, Any] = {
     "coherent_a2c": hyperparams_opt.convert_onpolicy_params,
     "coherent_dqn": dict,
     "coherent_ppo": convert_coherent_ppo,

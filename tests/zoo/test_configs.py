@@ -24,7 +24,7 @@ def manager(name, folder, env_id="CartPole-v1", **kwargs):
 
 def toy_env(name, entry=None):
     observations = gym.spaces.Box(0, 255, (4, 36, 36), "uint8") if entry in ("atari", "CnnPolicy") else None
-    return ToyEnv(observations, None if "coherent" in name else gym.spaces.Discrete(3))
+    return ToyEnv(observations, None if name in ON_POLICY + OFF_POLICY else gym.spaces.Discrete(3))
 
 
 def read(name):
@@ -59,22 +59,26 @@ def test_every_entry_builds_a_model(file, entry, tmp_path):
 
 def parents_entries():
     folder = Path(exp_manager.__file__).parent / "hyperparams"
-    for name in ON_POLICY + OFF_POLICY:
+    for name in [*ON_POLICY, *OFF_POLICY, "coherent_dqn"]:
         for task, entry in yaml.safe_load((folder / f"{name.removeprefix('coherent_')}.yml").read_text()).items():
             yield pytest.param(name, task, entry, id=f"{name}-{task}")
 
 
 @pytest.mark.parametrize(("name", "task", "entry"), list(parents_entries()))
-@pytest.mark.filterwarnings("ignore:Coherent exploration takes the place")
+@pytest.mark.filterwarnings("ignore:Coherent exploration takes the place", "ignore:.*no effect")
 def test_every_entry_of_the_parent_builds_a_model(name, task, entry, tmp_path):
     """A toy stands in for the task, so that those which are not installed count too."""
     wrappers = ("env_wrapper", "vec_env_wrapper", "callback", "normalize")
     entry = {key: value for key, value in entry.items() if key not in wrappers} | {"n_envs": 1}
-    if name in OFF_POLICY:
+    if name not in ON_POLICY:
         entry["buffer_size"] = 10
     zoo = manager(name, tmp_path)
     hyperparams = zoo._preprocess_hyperparams(entry)[0]
-    env = BitFlippingEnv(3, continuous=True) if entry["policy"] == "MultiInputPolicy" else toy_env(name, entry["policy"])
+    env = (
+        BitFlippingEnv(3, continuous=name != "coherent_dqn")
+        if entry["policy"] == "MultiInputPolicy"
+        else toy_env(name, entry["policy"])
+    )
     model = ALGOS[name](env=env, device="cpu", **zoo._preprocess_action_noise(hyperparams, {}, env))
     assert model.predict(env.reset()[0], deterministic=False)[1] is not None
 

@@ -1,0 +1,165 @@
+import gymnasium as gym
+import minari
+import numpy as np
+import pytest
+from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.monitor import Monitor
+
+from sb3_coherent_lktd import LKTDDQN, LKTDSARSA, CoherentDQN
+from sb3_coherent_lktd.common.checks import StorageLimitError
+from studies.known_tasks import random_log
+from tests.chains.helpers import make
+from tests.chains.test_dqn import CASES
+from tests.helpers import ToyEnv, saved, toy_envs, weights
+
+LOG = random_log(gym.make("CartPole-v1", max_episode_steps=15), 100, seed=0)
+ARRAYS = "observations", "next_observations", "actions", "rewards", "dones", "timeouts"
+
+
+def build(data=LOG, **kwargs):
+    return CoherentDQN.from_transitions(data, **{"n_chains": 4, "seed": 0, "buffer_size": 200} | kwargs)
+
+
+def assert_holds_the_log(model):
+    for name in ARRAYS:
+        np.testing.assert_array_equal(getattr(model.replay_buffer, name)[:100], getattr(build().replay_buffer, name)[:100])
+
+
+def test_the_buffer_holds_the_log_and_its_last_row_is_cut_short():
+    buffer = build().replay_buffer
+    np.testing.assert_array_equal(buffer.next_observations[:100, 0], LOG["next_observations"])
+    np.testing.assert_array_equal(buffer.dones[:99, 0], (LOG["terminations"] | LOG["truncations"])[:99])
+    np.testing.assert_array_equal(buffer.dones[:100, 0] - buffer.timeouts[:100, 0], LOG["terminations"])
+    assert buffer.size() == 100 and buffer.dones[99, 0] == 1
+
+
+FORMS = {
+    "lists": lambda log: {key: value.tolist() for key, value in log.items()},
+    "float columns": lambda log: {key: value.reshape(100, -1).astype(float) for key, value in log.items()},
+    "D4RL": lambda log: {{"terminations": "terminals", "truncations": "timeouts"}.get(key, key): log[key] for key in log},
+    "no truncations": lambda log: {key: log[key] for key in log if key != "truncations"},
+    "buffer": lambda log: build(log).replay_buffer,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_buffer(form):
+    assert_holds_the_log(build(FORMS[form](LOG)))
+
+
+def test_files(tmp_path):
+    np.savez(tmp_path / "log.npz", **LOG)
+    build().save_replay_buffer(tmp_path / "buffer")
+    with np.load(tmp_path / "log.npz") as opened:
+        for data in opened, tmp_path / "log.npz", str(tmp_path / "buffer"), tmp_path / "buffer.pkl":
+            assert_holds_the_log(build(data))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+def test_a_minari_dataset(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    episodes = [
+        EpisodeBuffer(
+            observations=[*LOG["observations"][rows], LOG["next_observations"][rows[-1]]],
+            **{key: [*LOG[key][rows]] for key in ("actions", "rewards", "terminations", "truncations")},
+        )
+        for rows in np.split(np.arange(100), np.flatnonzero((LOG["terminations"] | LOG["truncations"])[:-1]) + 1)
+    ]
+    minari.create_dataset_from_buffers("cartpole/test-v0", episodes, env="CartPole-v1")
+    assert_holds_the_log(build(minari.load_dataset("cartpole/test-v0")))
+
+
+def test_no_return_joins_shuffled_rows_even_where_they_happen_to_match():
+    states = np.random.randint(3, size=(2, 500))
+    log = {"observations": states[0], "next_observations": states[1], "rewards": np.ones(500)}
+    model = build(log | dict.fromkeys(("actions", "terminations"), np.zeros(500)), n_steps=3)
+    assert model.observation_space == spaces.Discrete(3) and (model._sample_batch(500).outcomes[0].rewards == 1).all()
+
+
+def with_row(key, value, row=7):
+    column = LOG[key].tolist()
+    column[row] = value
+    return LOG | {key: column}
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (with_row("rewards", np.nan), "`rewards`.*row 7"),
+        (with_row("rewards", None), "`rewards`.*row 7"),
+        (with_row("rewards", "n/a"), "`rewards`.*row 7"),
+        (with_row("next_observations", [0, 1e300, 0, 0]), "`next_observations`.*row 7"),
+        (with_row("observations", [0, 0]), "`observations`.*row 7"),
+        (with_row("actions", 2), "`actions`.*row 7"),
+        (with_row("actions", 0.5), "`actions`.*row 7"),
+        (with_row("terminations", 2), "`terminations`.*row 7"),
+        (LOG | {"rewards": LOG["rewards"][:90]}, "`rewards` has 90 rows.*row 90"),
+        (LOG | {"terminals": LOG["terminations"]}, "both"),
+        (LOG | {"action_masks": np.eye(2)[1 - LOG["actions"]]}, "`action_masks`.*row 0"),
+        ({key: value[:0] for key, value in LOG.items()}, "no transitions"),
+        ({"actions": [0]}, "lacks `observations`, `rewards`"),
+        ([1, 2], "`data`"),
+    ],
+)
+def test_bad_data_is_named_and_changes_nothing(data, message):
+    model = build()
+    with pytest.raises(ValueError, match=message):
+        model.add_transitions(data)
+    assert model.replay_buffer.size() == 100
+
+
+def test_too_much_data_is_refused_before_it_is_read():
+    huge = {key: np.broadcast_to(value[0], (10**9, *value.shape[1:])) for key, value in LOG.items()}
+    with pytest.raises(StorageLimitError):
+        build(huge)
+
+
+def test_an_unused_key_is_named():
+    with pytest.warns(UserWarning, match="`truncated`: not used"):
+        build(LOG | {"truncated": LOG["truncations"]})
+
+
+def test_the_next_masks_follow_from_the_rows_after():
+    masks = np.eye(2, dtype=bool)[LOG["actions"]]
+    stored, ended = build(LOG | {"action_masks": masks}).replay_buffer.next_action_masks[:99, 0], LOG["terminations"][:99]
+    goes_on = ~ended & ~LOG["truncations"][:99]
+    assert (stored[goes_on] == masks[1:][goes_on]).all() and stored[ended].all() and not stored[~goes_on & ~ended].any()
+
+
+@pytest.mark.parametrize("case", ["vector", "discrete", "image", "dict"])
+def test_it_learns_from_any_space_and_goes_on_online(case):
+    space, kwargs = CASES[case]
+    env = ToyEnv(space, spaces.Discrete(3))
+    model = build(random_log(env, 60, seed=0), **kwargs)
+    before = weights(model)
+    assert model.learn_offline(5)._n_updates == 5 and not weights(model).equal(before)
+    assert CoherentDQN.load(saved(model), env).get_env() is not None
+    model.set_env(env)
+    assert model.learn(8)._n_updates == 7 and model.replay_buffer.size() == 68
+
+
+@pytest.mark.parametrize("cls", [CoherentDQN, LKTDDQN])
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_added_data_loses_nothing(cls, n_envs):
+    model = make(toy_envs(*[11] * n_envs, action_space=spaces.Discrete(3)), cls=cls, buffer_size=30).learn(40)
+    log, earlier = random_log(ToyEnv(action_space=spaces.Discrete(3)), 50, seed=5), model.replay_buffer.observations[..., 0]
+    model.add_transitions(log)
+    assert sorted(model.replay_buffer.observations[..., 0].flat) == sorted([*earlier.flat, *log["observations"][:, 0]])
+    updates = model._n_updates
+    assert model.learn_offline(3)._n_updates == updates + 3
+
+
+def test_sarsa_refuses_logged_data():
+    with pytest.raises(ValueError, match="next actions"):
+        make(cls=LKTDSARSA).add_transitions(LOG)
+
+
+@pytest.mark.filterwarnings("ignore:Training and eval env")
+def test_callbacks_count_updates(tmp_path):
+    evaluation = EvalCallback(Monitor(gym.make("CartPole-v1")), eval_freq=5, n_eval_episodes=1, log_path=tmp_path, verbose=0)
+    model = build().learn_offline(10, [evaluation, CheckpointCallback(10, tmp_path)], progress_bar=True)
+    assert evaluation.evaluations_timesteps == [5, 10] and model.get_env() is None
+    assert weights(CoherentDQN.load(tmp_path / "rl_model_10_steps.zip")).equal(weights(model))
+    assert build().learn_offline(10, lambda *_: False)._n_updates == 1

@@ -1,0 +1,53 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from sb3_coherent_lktd import CoherentDQN, PosteriorWarning, evaluate_offline
+from studies.known_tasks import Inventory, random_log
+
+ENV = Inventory()
+ENV.gamma = 0.6  # A short horizon needs few updates.
+STATES = np.arange(ENV.states)
+QUICK = {"gamma": ENV.gamma, "n_updates": 600, "seed": 0}
+
+
+def rule(actions):
+    return SimpleNamespace(predict=lambda observations, **_: (actions[observations.astype(int).ravel()], None))
+
+
+def test_an_action_that_was_never_logged_is_unsure_and_avoided():
+    log = random_log(ENV, 2000, seed=0, actions=3)
+    model = CoherentDQN.from_transitions(log, gamma=ENV.gamma, action_space=ENV.action_space, seed=0).learn_offline(800)
+    q = model.predict_q(ENV.observe(STATES))
+    widths = (q.upper - q.lower).mean(0)
+    assert widths[3] > 3 * widths[:3].max() and model.ensemble_policy("lower").predict(ENV.observe(STATES))[0].max() < 3
+    np.testing.assert_allclose(q.mean[:, :3], ENV.q_values()[:, :3], rtol=0.25)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_value_is_the_given_policys_and_not_the_best_ones():
+    actions = np.full(ENV.states, 2)
+    value = evaluate_offline(rule(actions), random_log(ENV, 2000, seed=0), start_observations=[10], **QUICK)
+    assert value.lower < ENV.q_values(actions)[10, 2] < value.upper < ENV.q_values()[10].max()
+
+
+@pytest.mark.parametrize("everywhere", [True, False])
+def test_what_the_log_has_not_seen_widens_the_interval_and_warns(everywhere):
+    log, actions = random_log(ENV, 3000, seed=0), np.full(ENV.states, 3)
+    kept = (log["actions"] < 3) | (log["observations"][:, 0] < (0 if everywhere else 12))
+    with pytest.warns(PosteriorWarning, match="has not seen"):
+        value = evaluate_offline(rule(actions), {key: log[key][kept] for key in log}, start_observations=[[0], [5]], **QUICK)
+    assert value.lower < ENV.q_values(actions)[[0, 5], 3].mean() < value.upper
+
+
+def test_a_shuffled_log_needs_its_starts():
+    order = np.random.permutation(300)
+    log = {key: value[order] for key, value in random_log(ENV, 300, seed=0).items()}
+    with pytest.raises(ValueError, match="`start_observations`"):
+        evaluate_offline(rule(0 * STATES), log, **QUICK)
+
+
+def test_too_few_updates_get_a_warning():
+    with pytest.warns(PosteriorWarning, match="`n_updates`=5 is too few"):
+        evaluate_offline(rule(STATES % 2), random_log(ENV, 300, seed=0), **QUICK | {"n_updates": 5})
