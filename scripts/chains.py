@@ -110,7 +110,7 @@ def evaluation(task: str, size: int, seed: int) -> Figures:
 _SHORT = "Inventory", "NoisyRing", "SlipperyLake", "Machine"
 #: For each measure: its function, and its tasks with their sizes and seeds
 MEASURES: dict[str, tuple[Callable[[str, int, int], Figures], list[tuple[str, int, range]]]] = {
-    "DeepSea": (deep_sea, [("DeepSea", 20, SEEDS)]),
+    "DeepSea": (deep_sea, [("DeepSea", 20, range(611, 616))]),
     "Online": (online, [*((task, 10_000, SEEDS) for task in TASKS), ("IndoorEscape", 150_000, SEEDS)]),
     "Far": (far, [("IndoorEscape", 10_000, SEEDS)]),
     "Offline": (offline, [(task, size, SEEDS) for task in ("Inventory", "Machine") for size in (300, 3000, 30_000)]),

@@ -105,8 +105,8 @@ class CoherentDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         given = {name: arguments[name] for name in inspect.signature(DQN).parameters if arguments[name] is not None}
         self.settings = ChainSettings(n_chains, beta, prior_scale, max_storage_mb)
         epsilon = _EPSILON if given.keys() & _EPSILON else _NO_EPSILON
-        defaults: dict[str, Any] = epsilon | _FOR_EXTRACTOR | _SELF_SET
-        super().__init__(**defaults | given | {"env": env, "_init_setup_model": False})
+        arguments = epsilon | _FOR_EXTRACTOR | _SELF_SET | given | {"env": env, "_init_setup_model": False}
+        super().__init__(**arguments)
         self._mixes_steps = n_steps is None
         self._given = [*given, *({"optimizer_class", "optimizer_kwargs"} & self.policy_kwargs.keys())]
         #: The chain that each environment follows

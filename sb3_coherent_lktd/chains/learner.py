@@ -19,6 +19,8 @@ from sb3_coherent_lktd.core.langevin import relative_analysis
 DAMPING = 0.04
 #: That of the priors' conditioning. A prior that lingers near the data misleads a search, and is harmless with a log.
 PRIOR_DAMPING, OFFLINE_PRIOR_DAMPING = 1e-3, 0.02
+#: The updates between two turns of the priors. A search stalls if no chain both knows the way to a place and hopes for it.
+PRIOR_TURN = 1500
 MIN_GAIN, MAX_GAIN = 0.07, 0.4
 #: How fast the gain's logarithm moves, and the cosine at which it rests
 GAIN_RATE, GAIN_BALANCE = 0.05, -0.07
@@ -87,6 +89,8 @@ class Learner(nn.Module):
         inputs = network.units(features)
         tried = inputs.new_zeros(size, int(network.action_space.n))
         tried.scatter_(1, th.as_tensor(batch.actions, device=inputs.device)[:, None], 1.0)
+        if count % PRIOR_TURN == 0 and not offline:
+            network.prior.pass_on()
         network.prior.condition(inputs[:size], tried, OFFLINE_PRIOR_DAMPING if offline else PRIOR_DAMPING)
         return inputs, tried
 

@@ -40,6 +40,10 @@ class Prior(nn.Module):
         weights = self.weights
         return (self.features(inputs) @ weights.flatten(1)).unflatten(1, weights.shape[1:]).transpose(0, 1)
 
+    def pass_on(self) -> None:
+        """Give each chain its neighbour's function. Only the beliefs about what is untried change."""
+        self.weights.copy_(self.weights.roll(1, 1))
+
     def condition(self, inputs: Tensor, tried: Tensor, damping: float) -> None:
         """Make a Kalman analysis of observing 0 at (n, inputs), for the one-hot actions ``tried``. The chains share its gain.
 

@@ -98,6 +98,16 @@ def test_the_prior_is_conditioned_as_a_gaussian_is():
     assert prior(inputs).mean(0).abs().max() < 1e-4
 
 
+def test_the_priors_pass_from_chain_to_chain_online_only():
+    model = make().learn(40)
+    learner, network, far = model.policy.learner, model.q_net, 30 * th.randn(5, 3)
+    for offline in False, True:
+        learner.progress.updates, before = constants.PRIOR_TURN - 1, network.prior(far)
+        learner.observe(network, model._sample_batch(16), 0.9, offline)
+        distances = [(network.prior(far) - before.roll(turns, 0)).norm() for turns in range(4)]
+        assert np.argmin(distances) == (not offline)
+
+
 def test_rare_flags_keep_their_size_and_other_features_are_standardized():
     features = th.stack([1e3 + 5 * th.randn(1000), 1e-3 * th.randn(1000), th.arange(1000) == 7, th.full((1000,), 9.0)], 1)
     units = Units(4)
