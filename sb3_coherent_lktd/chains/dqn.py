@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorch
 from sb3_coherent_lktd.chains.network import Following, following
 from sb3_coherent_lktd.chains.policies import CoherentDQNCnnPolicy, CoherentDQNMultiInputPolicy, CoherentDQNPolicy
 from sb3_coherent_lktd.chains.settings import ChainSettings
-from sb3_coherent_lktd.common import checks, replay
+from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.dqn import CheckedDQN
 from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.offline.algorithm import OfflineAlgorithm
@@ -245,6 +245,14 @@ class CoherentDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         self.policy.q_net.copy_into(plain.q_net)
         plain.q_net_target.load_state_dict(plain.q_net.state_dict())
         return plain
+
+    @classmethod
+    def load(cls: type[SelfCoherentDQN], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfCoherentDQN:
+        """Load a model, with the arguments of SB3's ``load``."""
+        if "n_steps" in kwargs:
+            n_steps = checks.optional(checks.count)("n_steps", kwargs["n_steps"])
+            kwargs |= {"n_steps": n_steps or 1, "_mixes_steps": n_steps is None}
+        return super().load(path, *args, **kwargs, _given=[name for name in kwargs if name in _SELF_SET])
 
     def _values_to_save(self) -> dict[str, Any]:
         policy_kwargs = {name: value for name, value in self.policy_kwargs.items() if name != "settings"}

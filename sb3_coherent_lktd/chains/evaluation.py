@@ -1,6 +1,6 @@
 """A policy's discounted return from logged data, with an interval: fitted Q evaluation by an ensemble of chains."""
 
-import inspect
+import functools
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from sb3_coherent_lktd.chains.support import unseen_share
 from sb3_coherent_lktd.chains.units import horizon
 from sb3_coherent_lktd.common import checks, replay
 from sb3_coherent_lktd.offline import columns, sources
+from sb3_coherent_lktd.offline.asking import in_space, masks_at, policy_actions
 from sb3_coherent_lktd.offline.log import Log
 from sb3_coherent_lktd.posterior.summary import PosteriorWarning, student_interval
 
@@ -23,7 +24,6 @@ READINGS = 20
 MAX_STARTS = 2000
 #: The share of the return that may be unseen with no warning
 TOLERATED = 0.02
-_CHUNK = 1024
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,8 @@ def evaluate_offline(
     given = [kwargs.pop(name, getattr(owner, name, None)) for name in ("observation_space", "action_space")]
     model, log = CoherentDQN._from_data(data, "MlpPolicy", given[0], given[1], kwargs | {"gamma": gamma, "seed": seed})
 
-    starts, start_masks = _starts(log, start_observations)
-    first_actions = _actions(policy, starts, start_masks, log.observation_space)
-    next_actions = _actions(policy, log.next_observations, log.next_masks, log.observation_space)
+    starts, ask = _starts(log, start_observations), functools.partial(policy_actions, policy, log)
+    first_actions, next_actions = ask(starts, masks_at(log, starts)), ask(log.next_observations, log.next_masks)
     count = int(max(first_actions.max(), next_actions.max())) + 1
     if count > log.action_space.n:  # The log alone did not show that there are more actions.
         if given[1] is not None or log.next_masks is not None:
@@ -97,14 +96,19 @@ def evaluate_offline(
     return PolicyValue(samples.mean().item(), samples.std(ddof=1).item(), lower.item(), upper.item(), samples, level)
 
 
-def _starts(log: Log, given: Any) -> tuple[Any, np.ndarray | None]:
+def _starts(log: Log, given: Any) -> Any:
     if given is None:
         if not len(log.starts):
             raise ValueError(
                 "The data's rows are not in order, so it does not show where episodes start. Pass `start_observations`."
             )
-        rows = np.random.permutation(log.starts)[:MAX_STARTS]
-        return replay.rows(log.observations, rows), None if log.masks is None else log.masks[rows]
+        if log.guessed_starts:
+            warnings.warn(
+                f"{log.guessed_starts:,} gaps in the data are taken for ends of episodes. If rows are missing there, "
+                "pass `truncations` or `start_observations`.",
+                stacklevel=3,
+            )
+        return replay.rows(log.observations, np.random.permutation(log.starts)[:MAX_STARTS])
     if isinstance(given, list | tuple) and given and isinstance(given[0], dict):
         given = columns.as_arrays("start_observations", given)
 
@@ -114,32 +118,12 @@ def _starts(log: Log, given: Any) -> tuple[Any, np.ndarray | None]:
     if isinstance(given, dict) == isinstance(log.observations, dict):
         given = replay.each(batched, given, log.observations)
     starts = columns.as_arrays("start_observations", given)
-    return columns.observations_in("start_observations", starts, log.observation_space), None
-
-
-def _actions(policy: Any, observations: Any, masks: np.ndarray | None, space: Any) -> np.ndarray:
-    takes_masks = masks is not None and "action_masks" in inspect.signature(policy.predict).parameters
-    observations, parts = _as_in(observations, space), []
-    for start in range(0, replay.length(observations), _CHUNK):
-        batch, options = replay.rows(observations, span := slice(start, start + _CHUNK)), {}
-        if masks is not None and takes_masks:
-            options["action_masks"] = masks[span] | ~masks[span].any(1, keepdims=True)
-        parts.append(np.ravel(policy.predict(batch, deterministic=True, **options)[0]))
-        if len(parts[-1]) != replay.length(batch):
-            raise ValueError(f"`policy.predict` gave {len(parts[-1])} actions for {replay.length(batch)} observations.")
-    return columns.whole("the policy's actions", np.concatenate(parts), 0, 2**31).astype(np.int64)
-
-
-def _as_in(observations: Any, space: Any) -> Any:
-    """Undo a replay buffer's axis for a Discrete observation."""
-    if isinstance(space, spaces.Dict):
-        return {key: _as_in(observations[key], item) for key, item in space.items()}
-    return observations.reshape(len(observations), *space.shape).astype(space.dtype, copy=False)
+    return columns.observations_in("start_observations", starts, log.observation_space)
 
 
 def _fit(model: CoherentDQN, starts: Any, actions: np.ndarray, n_updates: int) -> np.ndarray:
     """Return the (chains, starts) values of some actions."""
-    readings, stride, starts = [], max(n_updates // (3 * READINGS), 1), _as_in(starts, model.observation_space)
+    readings, stride, starts = [], max(n_updates // (3 * READINGS), 1), in_space(starts, model.observation_space)
 
     def read(*_: Any) -> bool:
         left = n_updates - model.num_timesteps

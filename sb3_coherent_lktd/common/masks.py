@@ -8,6 +8,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_coherent_lktd.common import replay
 from sb3_coherent_lktd.common.calls import hooked
@@ -45,6 +46,13 @@ def redraw_forbidden(actions: np.ndarray, masks: Any, count: int) -> np.ndarray:
     return actions
 
 
+def _offers_masks(env: VecEnv) -> bool:
+    if not env.has_attr("action_masks"):
+        return False
+    # To fetch a method from another process would pickle its whole environment.
+    return isinstance(env.unwrapped, SubprocVecEnv) or callable(env.get_attr("action_masks")[0])
+
+
 class MaskedAlgorithm(CheckedOffPolicyAlgorithm):
     """Holds to an environment's ``action_masks()``, and stores them for the targets."""
 
@@ -53,7 +61,7 @@ class MaskedAlgorithm(CheckedOffPolicyAlgorithm):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         result = super()._setup_learn(*args, **kwargs)
-        self._has_masks = self.env is not None and self.env.has_attr("action_masks")
+        self._has_masks = self.env is not None and _offers_masks(self.env)
         if self._has_masks and not replay.is_plain(self.replay_buffer):
             warnings.warn("With this replay buffer `action_masks()` holds for acting, and not for the targets.", stacklevel=2)
         return result

@@ -1,6 +1,7 @@
 """Fill a DQN's replay buffer from a log, and train on it with no environment."""
 
 import time
+import warnings
 from collections import deque
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import utils
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
@@ -40,6 +42,8 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
     _is_offline = False
     #: Whether the observation space is only what a log showed, so that an environment's may take its place
     _space_is_guessed = False
+    #: Whether the weights were trained offline with no ``VecNormalize``
+    _learned_raw_log = False
 
     @classmethod
     def _from_data(
@@ -58,7 +62,8 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         model._space_is_guessed = observation_space is None and source.observation_space is None
         if policy == "MlpPolicy" and isinstance(model.observation_space, spaces.Dict):
             model.policy_class = model.policy_aliases["MultiInputPolicy"]
-        model.buffer_size = kwargs.get("buffer_size", len(logged) + SPARE_ROOM)
+        room = int(model.max_storage_mb * 2**20) // sources.transition_bytes(model.observation_space)
+        model.buffer_size = kwargs.get("buffer_size", min(len(logged) + SPARE_ROOM, room))
         model._setup_model()
         model._add_log(logged)
         return model, logged
@@ -79,13 +84,15 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         if not buffer.handle_timeout_termination:
             checks.refuse("handle_timeout_termination", False, "True, so that the gaps in a log can be marked")
         total = buffer.size() * buffer.n_envs + len(logged)
+        total += (repeats := -total % self.n_envs)  # Every environment holds as many, so the last may have to repeat.
         sources.check_size(total, self.observation_space, self.max_storage_mb)
         if buffer.n_envs > 1 or total > buffer.buffer_size:
             self.buffer_size = max(self.buffer_size, total)
             earlier, buffer = buffer, self._make_replay_buffer(self.buffer_size, n_envs=1)
             if earlier.size():
                 log.read(sources.from_buffer(earlier), None, None, np.inf).append_to(buffer)
-        logged.append_to(buffer)
+        for part in [logged] + [logged.last()] * repeats:
+            part.append_to(buffer)
         self.replay_buffer = buffer if self.n_envs == 1 else deal_out(buffer, self.n_envs)
 
     def learn_offline(
@@ -95,6 +102,10 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         n_updates = checks.whole("n_updates", n_updates)
         if self.replay_buffer is None or not self.replay_buffer.size():
             raise ValueError("The replay buffer is empty. Call `add_transitions` or `load_replay_buffer` first.")
+        if self._vec_normalize_env is None:
+            self._learned_raw_log = True
+        elif not self._vec_normalize_env.ret_rms.count >= 1 and self._vec_normalize_env.training:
+            raise ValueError("The model's VecNormalize has no statistics yet, and would only clip the log. Go without it.")
         first, total_timesteps = self.num_timesteps, self.num_timesteps + n_updates
         self.start_time, self._num_timesteps_at_start, self._total_timesteps = time.time_ns(), first, total_timesteps
         self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
@@ -117,6 +128,13 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
             self._is_offline = False
         return self
 
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._is_offline = False  # A callback may have copied the model.
+        if self._learned_raw_log and self._vec_normalize_env is not None:
+            warnings.warn("The model learned from a log in the task's own units, and VecNormalize undoes that.", stacklevel=2)
+            self._learned_raw_log = False
+        return super()._setup_learn(*args, **kwargs)
+
     def _update_offline(self) -> None:
         self.train(gradient_steps=1, batch_size=self.batch_size)
 
@@ -131,7 +149,10 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         """Set the environment, as in SB3. Its bounds and number types replace those that were guessed from a log."""
         env = self._wrap_env(env, self.verbose)
         if self._space_is_guessed and _fits(env.observation_space, self.observation_space):
-            self.observation_space, self._space_is_guessed = env.observation_space, False
+            real: Any = env.observation_space
+            if isinstance(self.observation_space, spaces.Dict):  # The features keep their order.
+                real = spaces.Dict([(key, real[key]) for key in self.observation_space])
+            self.observation_space, self._space_is_guessed = real, False
         super().set_env(env, force_reset)
 
     def _excluded_save_params(self) -> list[str]:
@@ -150,7 +171,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
 def _fits(real: Any, guessed: Any) -> bool:
     """Whether a network sees the same features in both spaces."""
     if isinstance(real, spaces.Dict) and isinstance(guessed, spaces.Dict):
-        return [*real.keys()] == [*guessed.keys()] and all(_fits(real[key], guessed[key]) for key in real)
+        return {*real.keys()} == {*guessed.keys()} and all(_fits(real[key], guessed[key]) for key in real)
     if isinstance(guessed, spaces.Box) and guessed.dtype == np.float32:
         return isinstance(real, spaces.Box | spaces.MultiBinary) and real.shape == guessed.shape and not is_image_space(real)
     return bool(real == guessed)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_obs_shape, is_image_space, is_image_space_channels_first
 
@@ -29,6 +30,8 @@ def require(key: str, array: np.ndarray, good: np.ndarray, allowed: str) -> None
 
 def as_arrays(key: str, value: Any) -> Any:
     """Return an array of numbers, or a dict of them for a mapping or a list of mappings."""
+    if isinstance(value, pd.Series | pd.DataFrame):  # Its index need not count from 0.
+        value = value.to_numpy()
     if (isinstance(value, list | tuple) or np.ndim(value) == 1) and len(value) and isinstance(value[0], Mapping):
         value = {name: [row.get(name, np.nan) for row in value] for name in value[0]}
     if isinstance(value, Mapping):

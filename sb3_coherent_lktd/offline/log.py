@@ -1,5 +1,6 @@
 """Logged transitions, checked, and with the places where one row does not follow from the last."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,12 +31,22 @@ class Log:
     continues: np.ndarray
     #: The rows at which episodes start. A shuffled log has none.
     starts: np.ndarray
+    #: How many of those only follow a gap, in a log with no truncations to tell an episode's end from a missing row
+    guessed_starts: int
     masks: np.ndarray | None
     #: As :func:`replay.next_masks` has them
     next_masks: np.ndarray | None
+    #: The first observation, in the layout and the type that it was given in
+    example: Any
 
     def __len__(self) -> int:
         return len(self.actions)
+
+    def last(self) -> "Log":
+        """Return the last transition alone."""
+        names = "observations", "next_observations", "actions", "rewards", "terminations", "continues", "masks", "next_masks"
+        present = {name: column for name in names if (column := getattr(self, name)) is not None}
+        return dataclasses.replace(self, **{name: replay.rows(column, slice(-1, None)) for name, column in present.items()})
 
     def append_to(self, buffer: ReplayBuffer) -> None:
         """Write into a buffer for one environment that has room. Each gap is a truncation, which no return crosses."""
@@ -78,9 +89,13 @@ def read(source: sources.Source, observation_space: Any, action_space: Any, max_
         for key in (sources.key_of(name, data) for name in ("terminations", "truncations"))
     )
     continues, ordered = _continuations(observations, following, terminations | truncations)
-    starts = np.setdiff1d(np.flatnonzero(~np.roll(continues, 1)), source.mid_episode) if ordered else np.zeros(0, int)
-    masks = _masks(data, actions, terminations, continues, int(action_space.n))
-    return Log(space, action_space, observations, following, actions, rewards, terminations, continues, starts, *masks)
+    flagged = np.append((terminations | truncations)[:-1], True)
+    ends = flagged if sources.key_of("truncations", data) in data else ~continues
+    starts = np.setdiff1d(np.flatnonzero(np.roll(ends, 1)), source.mid_episode) if ordered else np.zeros(0, int)
+    steps = observations, following, actions, rewards, terminations, continues
+    masks, next_masks = _masks(data, actions, terminations, continues if ordered else None, int(action_space.n))
+    example = replay.rows(data["observations"], 0)
+    return Log(space, action_space, *steps, starts, int(np.count_nonzero(ends & ~flagged)), masks, next_masks, example)
 
 
 def _common_length(data: dict[str, Any]) -> int:
@@ -114,7 +129,7 @@ def _continuations(observations: Any, following: Any, ends: np.ndarray) -> tuple
 
 
 def _masks(
-    data: dict[str, Any], actions: np.ndarray, terminations: np.ndarray, continues: np.ndarray, count: int
+    data: dict[str, Any], actions: np.ndarray, terminations: np.ndarray, continues: np.ndarray | None, count: int
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Return the masks before and after each step. Where only the first are given, the next row has the second."""
     masks, following = (
@@ -126,7 +141,7 @@ def _masks(
     if following is not None:
         columns.require("next_action_masks", following, following.any(1) | terminations, "allow some action")
     elif masks is not None:
-        if np.mean(continues | terminations) < 1 - _SHUFFLED:
+        if continues is None:
             raise ValueError("The data lacks `next_action_masks`, and too few rows are in order for `action_masks` to serve.")
         following = np.roll(masks, -1, 0) & continues[:, None]
     return masks, data.get("stored_masks") if following is None else following | terminations[:, None]

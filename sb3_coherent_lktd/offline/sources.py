@@ -47,13 +47,16 @@ def read(data: Data, max_storage_mb: float) -> Source:
     return _from_mapping(data)
 
 
-def check_size(count: int, space: spaces.Space, max_storage_mb: float) -> None:
-    """Refuse what a replay buffer would need too much memory for."""
+def transition_bytes(space: spaces.Space) -> int:
+    """Return what one transition takes in a replay buffer."""
     parts: Any = space.values() if isinstance(space, spaces.Dict) else [space]
     if not all(isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary) for part in parts):
         checks.refuse("observation_space", space, "one that SB3 takes: of arrays, or a Dict of such")
-    observation = sum(int(np.prod(part.shape)) * np.dtype(part.dtype).itemsize for part in parts)
-    checks.check_storage(f"{count:,} transitions", count * (2 * observation + 20), max_storage_mb, _REMEDY)
+    return 2 * sum(int(np.prod(part.shape)) * np.dtype(part.dtype).itemsize for part in parts) + 20
+
+
+def check_size(count: int, space: spaces.Space, max_storage_mb: float) -> None:
+    checks.check_storage(f"{count:,} transitions", count * transition_bytes(space), max_storage_mb, _REMEDY)
 
 
 def _from_mapping(data: Mapping[str, Any]) -> Source:

@@ -130,6 +130,7 @@ def test_a_config_for_dqn_keeps_its_epsilon_and_gets_one_warning():
 @pytest.mark.parametrize(("n_steps", "discounts"), [(None, [0.99, 0.99**5]), (1, [0.99]), (3, [0.99**3])])
 def test_n_steps(n_steps, discounts):
     model = make(ToyEnv(action_space=spaces.Discrete(3), length=500), n_steps=n_steps).learn(100)
+    assert CoherentDQN.load(saved(make()), n_steps=n_steps)._mixes_steps == (n_steps is None)
     assert [np.median(item.discounts) for item in model._sample_batch(99).outcomes] == pytest.approx(discounts)
 
 
@@ -221,6 +222,12 @@ class TestEveryClass:
         model = make(Masked(), cls=cls, gamma=0.5, train_freq=1, buffer_size=200, **extra).learn(600)
         # Action 2 in state 1 would be worth 10 or more, and raise this.
         assert model.q_net(th.tensor([0]))[0, 2].item() == pytest.approx(10.5 / 0.75, abs=1)
+
+
+def test_an_attribute_named_action_masks_is_no_method():
+    env = ToyEnv(action_space=spaces.Discrete(3))
+    env.action_masks = np.zeros(3)
+    assert make(env, cls=LKTDDQN).learn(8).num_timesteps == 8
 
 
 def test_the_plots_show_the_chains():

@@ -1,11 +1,14 @@
 import gymnasium as gym
 import minari
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_coherent_lktd import LKTDDQN, LKTDSARSA, CoherentDQN
 from sb3_coherent_lktd.common.checks import StorageLimitError
@@ -149,6 +152,43 @@ def test_added_data_loses_nothing(cls, n_envs):
     assert sorted(model.replay_buffer.observations[..., 0].flat) == sorted([*earlier.flat, *log["observations"][:, 0]])
     updates = model._n_updates
     assert model.learn_offline(3)._n_updates == updates + 3
+
+
+def test_rows_that_do_not_divide_among_the_environments_are_all_kept():
+    model, log = (
+        make(toy_envs(5, 5, 5, 5, action_space=spaces.Discrete(3))),
+        random_log(ToyEnv(None, spaces.Discrete(3)), 3, 0),
+    )
+    model.add_transitions(log)
+    assert {*model.replay_buffer.observations[0, :, 0]} == {*log["observations"][:, 0]}
+
+
+def test_columns_of_a_filtered_frame():
+    series = {key: pd.Series([*value], index=range(10, 110)) for key, value in LOG.items()}
+    assert_holds_the_log(build(series))
+
+
+def test_the_spare_room_stays_within_the_limit():
+    assert CoherentDQN.from_transitions(LOG, max_storage_mb=2).replay_buffer.buffer_size == 2 * 2**20 // 52
+
+
+def test_a_vec_normalize_that_does_not_fit_the_log_is_named():
+    env = VecNormalize(make_vec_env("CartPole-v1"))
+    model, raw = make(env), build().learn_offline(1)
+    model.add_transitions(LOG)
+    with pytest.raises(ValueError, match="VecNormalize"):
+        model.learn_offline(1)
+    raw.set_env(env)
+    with pytest.warns(UserWarning, match="VecNormalize"):
+        raw.learn(1)
+
+
+def test_an_environment_may_order_its_keys_otherwise():
+    env = ToyEnv(spaces.Dict(x=spaces.Box(-1, 1, (2,)), goal=spaces.Box(-1, 1, (2,))), spaces.Discrete(2))
+    model, observation = build(random_log(env, 30, 0)), env.reset()[0]
+    before = model.predict_q(observation).mean
+    model.set_env(env)
+    np.testing.assert_array_equal(CoherentDQN.load(saved(model), env).predict_q(observation).mean, before)
 
 
 def test_sarsa_refuses_logged_data():
