@@ -28,7 +28,7 @@ from sb3_coherent_lktd.posterior import metrics
 from studies.known_tasks import TASKS, random_log
 
 RESULTS = Path(__file__).parents[1] / "results/chains.jsonl"
-SEEDS = range(601, 606)
+SEEDS = range(621, 626)
 OFFLINE_UPDATES = 3000
 Figures = dict[str, float]
 
@@ -110,11 +110,11 @@ def evaluation(task: str, size: int, seed: int) -> Figures:
 _SHORT = "Inventory", "NoisyRing", "SlipperyLake", "Machine"
 #: For each measure: its function, and its tasks with their sizes and seeds
 MEASURES: dict[str, tuple[Callable[[str, int, int], Figures], list[tuple[str, int, range]]]] = {
-    "DeepSea": (deep_sea, [("DeepSea", 20, range(611, 616))]),
-    "Online": (online, [*((task, 10_000, SEEDS) for task in TASKS), ("IndoorEscape", 150_000, SEEDS)]),
+    "DeepSea": (deep_sea, [("DeepSea", 20, SEEDS)]),
+    "Online": (online, [*((task, 10_000, SEEDS) for task in TASKS), ("IndoorEscape", 150_000, SEEDS[:3])]),
     "Far": (far, [("IndoorEscape", 10_000, SEEDS)]),
     "Offline": (offline, [(task, size, SEEDS) for task in ("Inventory", "Machine") for size in (300, 3000, 30_000)]),
-    "Evaluation": (evaluation, [(task, 3000, range(601, 611)) for task in _SHORT]),
+    "Evaluation": (evaluation, [(task, 3000, range(621, 631)) for task in _SHORT]),
 }
 
 

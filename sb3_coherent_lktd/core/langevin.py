@@ -22,6 +22,9 @@ from sb3_coherent_lktd.core.jacobian import ByWeight, Jacobian, Linearization
 FLOAT32_CONDITIONING = 1e5
 #: Most rows that are analysed together, since the cost is cubic in them
 MAX_ROWS = 256
+#: A group's trace counts as no less than this share of the largest. Weights before a normalization have a trace that falls
+#: as they grow, so that a step in proportion to it would let noise make them grow without end.
+MIN_TRACE = 1e-6
 
 
 class StepSettings(NamedTuple):
@@ -97,6 +100,7 @@ def relative_analysis(
         part = jacobian if len(spans) == 1 else jacobian.rows(span)
         grams = th.stack([part.gram(dict.fromkeys(group, 1.0)) for group in groups])
         traces = grams.diagonal(0, -2, -1).mean(-1, keepdim=True)
+        traces = traces.maximum(MIN_TRACE * traces.amax(0))
         step_sizes = (traces.new_tensor(shares).view(-1, *[1] * errors.dim()) / traces).nan_to_num_(posinf=0.0)
         gram = grams.mul_(step_sizes[..., None]).sum(0)
         gram.diagonal(0, -2, -1).add_(damping * sum(shares))

@@ -18,6 +18,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_coherent_lktd import LKTDDQN, LKTDSARSA, CoherentDQN, CoherentDQNPolicy, envs
 from sb3_coherent_lktd.posterior import plots
+from studies.known_tasks import RareReward
 from tests.chains.helpers import Masked, make
 from tests.helpers import Call, Extractor, ToyEnv, passing_on, saved, toy_envs, weights
 
@@ -81,6 +82,11 @@ def test_it_solves_a_deep_sea_that_random_actions_would_not():
     model = CoherentDQN("MlpPolicy", gym.make(envs.DEEP_SEA_ID, size=10), train_freq=1, seed=0)
     model.learn(4000, lambda *_: sum(list(model.ep_success_buffer)[-20:]) < 16)
     assert model.num_timesteps < 4000
+
+
+def test_rare_rewards_do_not_blow_the_weights_up():
+    model = CoherentDQN("MlpPolicy", RareReward(), gamma=0.9, seed=601).learn(1500)
+    assert weights(model).abs().max() < 1e4
 
 
 def test_the_units_of_rewards_and_observations_do_not_matter():
