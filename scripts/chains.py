@@ -10,6 +10,7 @@ import argparse
 import json
 import re
 import time
+import tracemalloc
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -107,6 +108,30 @@ def evaluation(task: str, size: int, seed: int) -> Figures:
     }
 
 
+def update_time(model: CoherentDQN, count: int = 100) -> float:
+    model.learn_offline(5)
+    started = time.process_time()
+    model.learn_offline(count)
+    return 1000 * (time.process_time() - started) / count
+
+
+def growth(task: str, chains: int, seed: int) -> Figures:
+    model = CoherentDQN.from_transitions(random_log(gym.make(task), 1000, seed), n_chains=chains, seed=seed)
+    tensors = [*model.policy.parameters(), *model.policy.buffers()]
+    return {"ms for an update": update_time(model), "MB in the chains": sum(tensor.nbytes for tensor in tensors) / 2**20}
+
+
+def loading(task: str, size: int, seed: int) -> Figures:
+    log = {key: np.concatenate([array] * (size // 1000)) for key, array in random_log(gym.make(task), 1000, seed).items()}
+    CoherentDQN("MlpPolicy", task)  # torch imports much when its first optimizer is made.
+    tracemalloc.start()
+    started, model = time.process_time(), CoherentDQN.from_transitions(log, seed=seed)
+    seconds, peak = time.process_time() - started, tracemalloc.get_traced_memory()[1] / 2**20
+    tracemalloc.stop()
+    arrays = sum(array.nbytes for array in log.values()) / 2**20
+    return {"Seconds to load": seconds, "MB of arrays": arrays, "Peak MB more": peak, "ms for an update": update_time(model)}
+
+
 _SHORT = "Inventory", "NoisyRing", "SlipperyLake", "Machine"
 #: For each measure: its function, and its tasks with their sizes and seeds
 MEASURES: dict[str, tuple[Callable[[str, int, int], Figures], list[tuple[str, int, range]]]] = {
@@ -115,6 +140,8 @@ MEASURES: dict[str, tuple[Callable[[str, int, int], Figures], list[tuple[str, in
     "Far": (far, [("IndoorEscape", 10_000, SEEDS)]),
     "Offline": (offline, [(task, size, SEEDS) for task in ("Inventory", "Machine") for size in (300, 3000, 30_000)]),
     "Evaluation": (evaluation, [(task, 3000, range(621, 631)) for task in _SHORT]),
+    "Growth": (growth, [("CartPole-v1", chains, SEEDS[:1]) for chains in (10, 100)]),
+    "Loading": (loading, [("CartPole-v1", 10**power, SEEDS[:1]) for power in (4, 6, 7)]),
 }
 
 
@@ -140,12 +167,14 @@ def table(measure: str) -> str:
     lines = [["Task", "Size", "Seeds", *names], ["---"] * (3 + len(names))]
     for (task, size), group in groups:
         cells = [f"{float(f'{group[name].mean():.3g}'):,g}" for name in names]
-        cells[0] += f" ({group[names[0]].min():.3g} to {group[names[0]].max():.3g})" * (measure != "Evaluation")
+        cells[0] += f" ({group[names[0]].min():.3g} to {group[names[0]].max():.3g})" * (
+            measure != "Evaluation" and len(group) > 1
+        )
         lines.append([task, f"{size:,}", str(len(group)), *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def keys() -> list[list[Any]]:
+def planned() -> list[list[Any]]:
     return [[name, task, size, seed] for name, (_, cases) in MEASURES.items() for task, size, seeds in cases for seed in seeds]
 
 
@@ -154,7 +183,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="", help="a pattern for 'measure task size seed'")
     parser.add_argument("--jobs", type=int, default=-1)
     args, done = parser.parse_args(), [record["key"] for record in stored()]
-    left = [key for key in keys() if key not in done and re.search(args.only, " ".join(map(str, key)))]
+    left = [key for key in planned() if key not in done and re.search(args.only, " ".join(map(str, key)))]
     for record in joblib.Parallel(args.jobs, return_as="generator_unordered")(joblib.delayed(run)(*key) for key in left):
         with RESULTS.open("a") as file:
             file.write(json.dumps(record) + "\n")

@@ -7,6 +7,7 @@ import pytest
 
 from sb3_coherent_lktd.compare import records, report
 from sb3_coherent_lktd.compare.study import load
+from scripts import chains
 
 ROOT = Path(__file__).parents[2]
 RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")
@@ -29,6 +30,12 @@ def test_a_published_study_follows_from_its_curves(section, monkeypatch):
     assert without_intervals(report.summary(study, curves)) in without_intervals(section)
     stored = (ROOT / f"results/studies/{study.name}.md").read_text(encoding="utf-8")
     assert without_intervals(report.tables(study, curves)) in without_intervals(stored)
+
+
+@pytest.mark.parametrize("measure", chains.MEASURES)
+def test_the_published_measures_of_the_chains_follow_from_all_of_their_runs(measure):
+    stored = sorted(record["key"] for record in chains.stored() if record["key"][0] == measure)
+    assert stored == sorted(key for key in chains.planned() if key[0] == measure) and chains.table(measure) in RESULTS
 
 
 def test_the_published_measures_of_the_papers_claims_follow_from_the_curves(script):

@@ -80,3 +80,12 @@ def test_optimize_then_train_a_trial(installed, name):
     installed.zoo(f"{common} --trial-id 1 -params n_envs:1")
     (model,) = installed.folder.glob(f"tuned/{name}/*/CartPole-v1.zip")
     assert saved_data(installed, model)["weight_std_init"] > 0
+
+
+def test_coherent_dqn_trains_plays_and_resumes(installed):
+    installed.zoo(f"train --algo coherent_dqn {SHORT} -params learning_starts:400")
+    assert "Mean reward" in installed.zoo("enjoy --algo coherent_dqn -f logs -n 600 --no-render --stochastic")
+    agent = "logs/coherent_dqn/CartPole-v1_1/CartPole-v1.zip"
+    installed.zoo(f"train --algo coherent_dqn {SHORT} -f resumed -i {agent} -params beta:0.5")
+    data = saved_data(installed, "resumed/coherent_dqn/CartPole-v1_1/CartPole-v1.zip")
+    assert data["beta"] == 0.5 and data["_n_updates"] > saved_data(installed, agent)["_n_updates"] > 0
