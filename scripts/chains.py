@@ -26,6 +26,7 @@ import torch as th
 from sb3_coherent_lktd import CoherentDQN, PosteriorWarning, envs, evaluate_offline
 from sb3_coherent_lktd.envs import escape_solution
 from sb3_coherent_lktd.posterior import metrics
+from scripts import result_files
 from studies.known_tasks import TASKS, random_log
 
 RESULTS = Path(__file__).parents[1] / "results/chains.jsonl"
@@ -185,7 +186,6 @@ if __name__ == "__main__":
     args, done = parser.parse_args(), [record["key"] for record in stored()]
     left = [key for key in planned() if key not in done and re.search(args.only, " ".join(map(str, key)))]
     for record in joblib.Parallel(args.jobs, return_as="generator_unordered")(joblib.delayed(run)(*key) for key in left):
-        with RESULTS.open("a") as file:
-            file.write(json.dumps(record) + "\n")
+        result_files.append(RESULTS, record)
     for name in dict.fromkeys(record["key"][0] for record in stored()):
         print(f"{name}\n\n{table(name)}\n")

@@ -240,8 +240,7 @@ class CoherentDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
 
     def to_plain(self) -> DQN:
         """Return a stock DQN whose one network is the mean of the chains."""
-        arguments = {name: value for name, value in self.policy_kwargs.items() if name != "settings"}
-        plain = self._stock_model(arguments | self.policy.q_net.plain_arguments())
+        plain = self._stock_model(**self.policy.q_net.plain_arguments())
         self.policy.q_net.copy_into(plain.q_net)
         plain.q_net_target.load_state_dict(plain.q_net.state_dict())
         return plain

@@ -113,12 +113,10 @@ class Learner(nn.Module):
         # Chains take the outcomes in turn. `inputs` has the batch's observations, and then those of each outcome.
         ahead = rows + len(tried) * (chains % len(batch.outcomes))
         both = th.cat([rows, ahead + len(tried)], 1)
-        (averaged, next_values), (prior, next_prior) = (
-            network.q_net(inputs[both]).chunk(2, 1),
-            priors[chains, both].chunk(2, 1),
-        )
+        averaged, next_values = network.q_net(inputs[both]).chunk(2, 1)
+        prior, next_prior = priors[chains, both].chunk(2, 1)
 
-        scores = next_values + next_prior
+        scores = next_totals = next_values + next_prior
         if offline:
             # A chain's own choice overestimates, and that of the mean underestimates. As with the steps, a mix covers both.
             spread, mean = th.std_mean(network.q_net(inputs[len(tried) :]) + priors[:, len(tried) :], 0)
@@ -128,7 +126,7 @@ class Learner(nn.Module):
             scores = scores.masked_fill(~allowed[ahead], -th.inf)
         numbers = np.concatenate([(item.rewards / network.unit().item(), item.discounts) for item in batch.outcomes], 1)
         rewards, discounts = th.as_tensor(numbers, dtype=inputs.dtype, device=rows.device)[:, ahead]
-        targets = td.td_targets(rewards, discounts, next_values + next_prior, scores.argmax(-1))
+        targets = td.td_targets(rewards, discounts, next_totals, scores.argmax(-1))
 
         with th.enable_grad():
             own_inputs = (self.moving.inputs(batch.observations) if self.trains_extractor() else inputs)[rows]
@@ -190,4 +188,4 @@ class Learner(nn.Module):
 
     def error_size(self) -> float:
         """Return the mean size of the TD errors, in the units of the rewards."""
-        return self.progress.error * OUTPUT_UNIT * self.moving.units.return_size.item()
+        return self.progress.error * self.moving.unit().item()

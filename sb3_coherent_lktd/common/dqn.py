@@ -56,12 +56,11 @@ class CheckedDQN(MaskedAlgorithm, DQN):
     def _predict_without_epsilon(self, *arguments: Any) -> Prediction:
         return self.policy.predict(*arguments)
 
-    def _stock_model(self, policy_kwargs: dict[str, Any]) -> DQN:
+    def _stock_model(self, **changes: Any) -> DQN:
         """Return an untrained DQN for the same task, with this model's extractor and DQN's own way to learn."""
         policy = next(stock for stock in (CnnPolicy, MultiInputPolicy, DQNPolicy) if isinstance(self.policy, stock))
         kept = "net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs", "normalize_images"
-        arguments = {name: getattr(self.policy, name) for name in kept}
-        arguments |= {name: value for name, value in policy_kwargs.items() if name in kept}
+        arguments = {name: getattr(self.policy, name) for name in kept} | changes
         plain = DQN(
             policy,
             self.env,  # type: ignore[arg-type]

@@ -65,6 +65,11 @@ def next_masks(buffer: Any, create: bool = False) -> np.ndarray | None:
     return getattr(buffer, "next_action_masks", None)
 
 
+def allowing_unknown(masks: np.ndarray) -> np.ndarray:
+    """Allow every action where the mask is unknown."""
+    return masks | ~masks.any(-1, keepdims=True)
+
+
 def sample(
     buffer: ReplayBuffer, size: int, gamma: float, lengths: Sequence[int], env: VecNormalize | None, recent: float = 0.0
 ) -> Batch:
@@ -96,8 +101,7 @@ def sample(
             following = read(buffer.observations, (last + 1) % buffer.buffer_size)
         else:
             following = read(buffer.next_observations, last)
-        allowed = None if masks is None else masks[last, envs]
-        allowed = None if allowed is None else allowed | ~allowed.any(-1, keepdims=True)
+        allowed = None if masks is None else allowing_unknown(masks[last, envs])
         return Outcome(returns[index], ~terminal * gamma**steps, following, allowed, (last, envs))
 
     first, outcomes = places[:, 0], [outcome(np.minimum(available, most)) for most in lengths]

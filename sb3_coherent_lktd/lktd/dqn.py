@@ -215,7 +215,7 @@ class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
 
     def to_plain(self) -> DQN:
         """Return a stock DQN with the newest sample's weights, and so with the same greedy actions."""
-        plain = self._stock_model(self.policy_kwargs)
+        plain = self._stock_model()
         if type(self.q_net).forward is not type(plain.q_net).forward:
             raise ValueError(f"A stock DQN cannot stand for {type(self.q_net).__name__}, which has its own `forward`.")
         plain.policy.load_state_dict(self.policy.state_dict())

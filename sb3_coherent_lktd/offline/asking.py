@@ -29,7 +29,7 @@ def policy_actions(policy: Any, log: Log, observations: Any, masks: np.ndarray |
         elif normalizer := model.get_vec_normalize_env():
             batch = normalizer.normalize_obs(batch)
         if masks is not None and takes_masks:
-            options["action_masks"] = masks[span] | ~masks[span].any(1, keepdims=True)
+            options["action_masks"] = replay.allowing_unknown(masks[span])
         parts.append(np.ravel(policy.predict(batch, deterministic=True, **options)[0]))
         if len(parts[-1]) != replay.length(batch):
             raise ValueError(f"`policy.predict` gave {len(parts[-1])} actions for {replay.length(batch)} observations.")
