@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_coherent_lktd.chains.dqn import CoherentDQN
-from sb3_coherent_lktd.chains.support import unseen_share
 from sb3_coherent_lktd.chains.units import horizon
+from sb3_coherent_lktd.chains.walks import Walks, walk
 from sb3_coherent_lktd.common import checks, replay
 from sb3_coherent_lktd.offline import columns, sources
 from sb3_coherent_lktd.offline.asking import in_space, masks_at, policy_actions
@@ -19,8 +19,6 @@ from sb3_coherent_lktd.posterior.summary import PosteriorWarning, student_interv
 
 #: The default updates: so many for each step of the horizon, within limits
 UPDATES_PER_STEP, MIN_UPDATES, MAX_UPDATES = 200, 3000, 50_000
-#: The values are averaged over so many moments in the last third of the updates, which removes the steps' own noise.
-READINGS = 20
 MAX_STARTS = 2000
 #: The share of the return that may be unseen with no warning
 TOLERATED = 0.02
@@ -85,13 +83,14 @@ def evaluate_offline(
 
     steps = horizon(gamma * (1 - log.terminations.mean()))
     n_updates = n_updates or min(max(round(UPDATES_PER_STEP * steps), MIN_UPDATES), MAX_UPDATES)
-    values = _fit(model, starts, first_actions, n_updates)
+    model.learn_offline(n_updates)
+    values = _values(model, starts, first_actions)
     if start_observations is None and len(first_actions) > 1:  # The log's starts are a sample too.
-        halves = model.policy.learner.halves.cpu().numpy()[: len(first_actions)].T * 2.0 - 1
-        values = values + halves * (values - values.mean(1, keepdims=True))
-    unseen = unseen_share(model.policy.q_net, log, next_actions, starts, first_actions, gamma)
-    samples = _widened(values.mean(1), unseen * model.policy.q_net.units.return_size.item())
-    _warn_if_unreliable(unseen, n_updates, steps)
+        values += (_weights(model, np.arange(len(first_actions))) - 1) * (values - values.mean(1, keepdims=True))
+    walks = walk(model.policy.q_net, log, next_actions, starts, first_actions, gamma)
+    samples = values.mean(1) + _missed(model, log, next_actions, walks)
+    samples = _widened(samples, walks.unseen * model.policy.q_net.units.return_size.item())
+    _warn_if_unreliable(walks.unseen, n_updates, steps)
     lower, upper = student_interval(samples, level)
     return PolicyValue(samples.mean().item(), samples.std(ddof=1).item(), lower.item(), upper.item(), samples, level)
 
@@ -121,18 +120,28 @@ def _starts(log: Log, given: Any) -> Any:
     return columns.observations_in("start_observations", starts, log.observation_space)
 
 
-def _fit(model: CoherentDQN, starts: Any, actions: np.ndarray, n_updates: int) -> np.ndarray:
-    """Return the (chains, starts) values of some actions."""
-    readings, stride, starts = [], max(n_updates // (3 * READINGS), 1), in_space(starts, model.observation_space)
+def _values(model: CoherentDQN, observations: Any, actions: np.ndarray) -> np.ndarray:
+    """Return the (chains, n) values of some actions."""
+    return model._q_samples(in_space(observations, model.observation_space))[:, np.arange(len(actions)), actions].astype(float)
 
-    def read(*_: Any) -> bool:
-        left = n_updates - model.num_timesteps
-        if left % stride == 0 and left <= n_updates // 3:
-            readings.append(model._q_samples(starts)[:, np.arange(len(actions)), actions])
-        return True
 
-    model.learn_offline(n_updates, read)
-    return np.mean(readings, 0, dtype=float)
+def _weights(model: CoherentDQN, rows: np.ndarray) -> np.ndarray:
+    """Return (chains, n): each chain counts its own half of the rows twice."""
+    return 2.0 * model.policy.learner.owners(rows).cpu().numpy()
+
+
+def _missed(model: CoherentDQN, log: Log, next_actions: np.ndarray, walks: Walks) -> np.ndarray | float:
+    """Return each chain's discounted sum of TD errors along the policy's way, which is what its value lacks.
+
+    All chains fit worst where the log is thin, and the policy may spend its time just there. Their spread does not show that.
+    """
+    rows = walks.rows
+    if not len(rows):
+        return 0.0
+    following = _values(model, replay.rows(log.next_observations, rows), next_actions[rows])
+    targets = log.rewards[rows] + model.gamma * ~log.terminations[rows] * following
+    errors = targets - _values(model, replay.rows(log.observations, rows), log.actions[rows])
+    return (_weights(model, rows) * errors) @ walks.visits
 
 
 def _widened(samples: np.ndarray, std: float) -> np.ndarray:

@@ -144,10 +144,13 @@ class Learner(nn.Module):
         self._last = errors, inputs[: len(tried)], tried
         self.progress.error += weight_of_newest(int(self.progress.updates), 0.01) * (error - self.progress.error)
 
+    def owners(self, identities: np.ndarray) -> Tensor:
+        """Each transition belongs to half of the chains, for good. Return (chains, n), which is true for those."""
+        return self.halves[th.as_tensor(identities % HALVINGS)].T
+
     def _own_rows(self, identities: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Each transition belongs to half of the chains, for good. Return (chains, n / 2) rows, and which are not padding."""
-        owned = self.halves[th.as_tensor(identities % HALVINGS)].T
-        owned, rows = owned.float().sort(dim=1, descending=True, stable=True)
+        """Return (chains, n / 2) rows that each chain owns, and which of them are not padding."""
+        owned, rows = self.owners(identities).float().sort(dim=1, descending=True, stable=True)
         half = (len(identities) + 1) // 2
         return rows[:, :half], owned[:, :half]
 

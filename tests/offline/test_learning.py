@@ -41,6 +41,19 @@ def test_what_the_log_has_not_seen_widens_the_interval_and_warns(everywhere):
     assert value.lower < ENV.q_values(actions)[[0, 5], 3].mean() < value.upper
 
 
+def test_the_walks_make_up_for_a_poor_fit():
+    """After one update the chains know nothing, and yet the value is that of the log's own table of transitions."""
+    log, actions = random_log(ENV, 20_000, seed=0), STATES % 2
+    with pytest.warns(PosteriorWarning, match="too few"):
+        value = evaluate_offline(rule(actions), log, start_observations=[3], **QUICK | {"n_updates": 1})
+    states, following = (log[key].astype(int).ravel() for key in ("observations", "next_observations"))
+    taken, table = log["actions"] == actions[states], np.zeros(ENV.states)
+    for _ in range(50):
+        targets = log["rewards"] + ENV.gamma * table[following]
+        table = np.array([targets[taken & (states == state)].mean() for state in STATES])
+    assert value.mean == pytest.approx(table[3], rel=0.04)
+
+
 def test_a_shuffled_log_needs_its_starts():
     order = np.random.permutation(300)
     log = {key: value[order] for key, value in random_log(ENV, 300, seed=0).items()}
