@@ -158,6 +158,8 @@ class CoherentDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         before, result = self._last_obs, super()._setup_learn(*args, **kwargs)
         if self._last_obs is not before:
             self._chains = None
+        for network in self.policy.q_net, self.policy.learner.moving:
+            network.habits.forget()  # It can now try what a log lacks.
         return result
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -235,7 +237,7 @@ class CoherentDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         values = np.empty((self.n_chains, size, self.action_space.n), np.float32)
         for start in range(0, size, rows):
             span = slice(start, start + rows)
-            values[:, span] = network.chain_values(replay.rows(observations, span)).cpu().numpy()
+            values[:, span] = network.samples(replay.rows(observations, span)).cpu().numpy()
         return values
 
     def to_plain(self) -> DQN:

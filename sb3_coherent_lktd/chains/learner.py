@@ -21,6 +21,9 @@ DAMPING = 0.04
 PRIOR_DAMPING, OFFLINE_PRIOR_DAMPING = 1e-3, 0.02
 #: The updates between two turns of the priors. A search stalls if no chain both knows the way to a place and hopes for it.
 PRIOR_TURN = 1500
+#: With a log, a target's action loses this much of the doubt about it for each step of the horizon beyond the first stretch.
+#: Errors add up over a long horizon. Over a short one, caution would only keep the values below Q*.
+CAUTION = 0.06
 MIN_GAIN, MAX_GAIN = 0.07, 0.4
 #: How fast the gain's logarithm moves, and the cosine at which it rests
 GAIN_RATE, GAIN_BALANCE = 0.05, -0.07
@@ -65,13 +68,16 @@ class Learner(nn.Module):
     def trains_extractor(self) -> bool:
         return any(parameter.requires_grad for parameter in self.moving.features_extractor.parameters())
 
+    def _horizon(self, gamma: float) -> float:
+        return horizon(gamma * (1 - self.rewards.end))
+
     def longer_steps(self, gamma: float) -> int:
         """Return how many steps the targets of every other chain span.
 
         One step overestimates, through the maximum of noisy values. Several underestimate, as they value the behaviour. Both
         errors grow with the horizon and are common to all chains of a kind, so only a mix has a spread that covers them.
         """
-        return min(max(int(horizon(gamma * (1 - self.rewards.end)) / HORIZON_PER_STEP), 1), MAX_STEPS)
+        return min(max(int(self._horizon(gamma) / HORIZON_PER_STEP), 1), MAX_STEPS)
 
     @th.no_grad()
     def observe(self, network: ChainNetwork, batch: Batch, gamma: float, offline: bool = False) -> tuple[Tensor, Tensor]:
@@ -105,7 +111,7 @@ class Learner(nn.Module):
     def update(self, network: ChainNetwork, batch: Batch, gamma: float, offline: bool = False) -> None:
         """Step each chain on its own half of a batch. A learned extractor is left with its gradient.
 
-        :param offline: Whether no new data will come. The targets then avoid the actions that the chains disagree on.
+        :param offline: Whether no new data will come. The targets then avoid actions that are rare or disputed.
         """
         inputs, tried = self.observe(network, batch, gamma, offline)
         rows, owned = self._own_rows(batch.identities)
@@ -118,9 +124,10 @@ class Learner(nn.Module):
 
         scores = next_totals = next_values + next_prior
         if offline:
+            self.moving.habits.learn(inputs[: len(tried)], tried)
+            mean, penalty = self._caution(network, inputs[len(tried) :], priors[:, len(tried) :], gamma)
             # A chain's own choice overestimates, and that of the mean underestimates. As with the steps, a mix covers both.
-            spread, mean = th.std_mean(network.q_net(inputs[len(tried) :]) + priors[:, len(tried) :], 0)
-            scores = th.where(chains[..., None] % 2 == 0, next_values, mean[ahead]) - spread[ahead]
+            scores = th.where(chains[..., None] % 2 == 0, next_values, mean[ahead]) - penalty[ahead]
         if batch.outcomes[0].masks is not None:
             allowed = th.as_tensor(np.concatenate([item.masks for item in batch.outcomes]), device=rows.device)
             scores = scores.masked_fill(~allowed[ahead], -th.inf)
@@ -143,6 +150,13 @@ class Learner(nn.Module):
         self.step(linearization)
         self._last = errors, inputs[: len(tried)], tried
         self.progress.error += weight_of_newest(int(self.progress.updates), 0.01) * (error - self.progress.error)
+
+    def _caution(self, network: ChainNetwork, inputs: Tensor, priors: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+        """Return the chains' mean, and what each action loses in the choice of a target when no data can correct a guess."""
+        values = network.q_net(inputs) + priors
+        spread, mean = th.std_mean(values, 0)
+        caution = CAUTION * max(self._horizon(gamma) - HORIZON_PER_STEP, 0)
+        return mean, spread + caution * network.habits.doubt(inputs, values)
 
     def owners(self, identities: np.ndarray) -> Tensor:
         """Each transition belongs to half of the chains, for good. Return (chains, n), which is true for those."""

@@ -1,29 +1,29 @@
-"""A Q-network that is several, in one batched product for each layer."""
+"""A Q-network that is several."""
 
 import contextlib
 import contextvars
 import functools
-import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import QNetwork
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm
 
+from sb3_coherent_lktd.chains.habits import Habits
+from sb3_coherent_lktd.chains.perceptrons import Perceptrons
 from sb3_coherent_lktd.chains.prior import RANDOM_FEATURES, Prior
 from sb3_coherent_lktd.chains.settings import ChainSettings
 from sb3_coherent_lktd.chains.units import Units
 from sb3_coherent_lktd.common import checks
-from sb3_coherent_lktd.core.jacobian import Jacobian, Linearized, Term
 
 #: The perceptrons' unit, as a share of the size of the returns
 OUTPUT_UNIT = 0.25
 #: The number of different ways to halve the chains. A prime, so that no period of the data meets it.
 HALVINGS = 4093
+#: The share of the doubt about a rarely logged action that is added to the chains' spread
+WIDENING = 0.25
 
 
 class Following(NamedTuple):
@@ -46,51 +46,6 @@ def following(choice: Following | None) -> Iterator[None]:
         followed.reset(token)
 
 
-class Perceptrons(nn.Module):
-    """One MLP for each chain, with each hidden layer normalized before its activation."""
-
-    def __init__(self, chains: int, sizes: Sequence[int], activation_fn: Callable[[], nn.Module]) -> None:
-        super().__init__()
-        self.activation, self.depth = activation_fn(), len(sizes) - 1
-        if self.activation.state_dict():
-            checks.refuse("activation_fn", activation_fn, "without weights of its own")
-        for index, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
-            weight_std, bias_std = (math.sqrt(2 / inputs), 0.1) if index else (1.0, 0.5)  # The inputs have length 1.
-            if index == self.depth - 1:
-                weight_std, bias_std = 0.3 * weight_std, 0.0
-            self.register_parameter(f"weight{index}", nn.Parameter(weight_std * th.randn(chains, outputs, inputs)))
-            self.register_parameter(f"bias{index}", nn.Parameter(bias_std * th.randn(chains, outputs)))
-
-    def layers(self) -> list[tuple[Tensor, Tensor]]:
-        return [(getattr(self, f"weight{index}"), getattr(self, f"bias{index}")) for index in range(self.depth)]
-
-    def forward(self, inputs: Tensor, calls: list[tuple[Tensor, Tensor]] | None = None) -> Tensor:
-        """From (chains, n, inputs), or (n, inputs) for all, to (chains, n, actions).
-
-        :param calls: It receives each layer's input and output.
-        """
-        outputs = inputs
-        for index, (weight, bias) in enumerate(self.layers()):
-            inputs = self.activation(layer_norm(outputs, outputs.shape[-1:])) if index else inputs.expand(len(weight), -1, -1)
-            outputs = th.baddbmm(bias[:, None], inputs, weight.mT)
-            if calls is not None:
-                calls.append((inputs.detach(), outputs))
-        return outputs
-
-    def linearize(self, inputs: Tensor) -> Linearized:
-        calls: list[tuple[Tensor, Tensor]] = []
-        with th.enable_grad():
-            values = self(inputs.detach(), calls)
-
-        def jacobian(directions: Tensor) -> Jacobian:
-            terms, gradients = {}, th.autograd.grad(values, [outputs for _, outputs in calls], directions)
-            for (weight, bias), (inputs, _), sensitivities in zip(self.layers(), calls, gradients, strict=True):
-                terms[weight], terms[bias] = [Term(sensitivities, inputs)], [Term(sensitivities)]
-            return Jacobian(terms)
-
-        return values.detach(), jacobian
-
-
 class ChainNetwork(QNetwork):
     """The chains share an extractor and their units, and each has a perceptron and a prior.
 
@@ -108,6 +63,7 @@ class ChainNetwork(QNetwork):
         checks.check_storage(f"The {chains:,} chains", 4 * chains * weights, settings.max_storage_mb, remedy)
         self.q_net = Perceptrons(chains, [self.features_dim, *self.net_arch, actions], self.activation_fn)
         self.units, self.prior = Units(self.features_dim), Prior(self.features_dim, chains, actions)
+        self.habits = Habits(self.features_dim, actions)
 
     def inputs(self, obs: PyTorchObs) -> Tensor:
         return self.units(self.extract_features(obs, self.features_extractor))
@@ -121,8 +77,17 @@ class ChainNetwork(QNetwork):
 
     def chain_values(self, obs: PyTorchObs) -> Tensor:
         """Return (chains, n, actions), in the units of the rewards."""
-        inputs = self.inputs(obs)
+        return self._values(self.inputs(obs))
+
+    def _values(self, inputs: Tensor) -> Tensor:
         return (self.q_net(inputs) + self.prior_values(inputs)) * self.unit()
+
+    def samples(self, obs: PyTorchObs) -> Tensor:
+        """Return :meth:`chain_values`, spread further where a log seldom has the action."""
+        inputs = self.inputs(obs)
+        values = self._values(inputs)
+        spread, mean = th.std_mean(values, 0)
+        return values + (values - mean) * (WIDENING * self.habits.doubt(inputs, values) / spread).nan_to_num(0.0, 0.0)
 
     def forward(self, obs: PyTorchObs) -> Tensor:
         if (choice := followed.get()) is None:

@@ -32,7 +32,7 @@ class CoherentDQNPolicy(DQNPolicy):
     def _build(self, lr_schedule: Schedule) -> None:
         self.q_net = self.q_net_target = self.make_q_net()
         if type(self.q_net).forward is not ChainNetwork.forward:
-            allowed = "return a ChainNetwork with its own `forward`. Use an extractor, action masks or `_predict` in its place"
+            allowed = "keep ChainNetwork's `forward`. Use an extractor, action masks or `_predict` in place of another"
             raise ValueError(f"`make_q_net` must {allowed}, as the chains do not learn through {type(self.q_net).__name__}.")
         self.q_net.set_training_mode(False)
         self.learner = Learner(self.make_q_net(), self.q_net)

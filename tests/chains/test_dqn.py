@@ -46,9 +46,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::sb3_coherent_lktd.PosteriorWarn
 def test_it_trains_saves_resumes_and_converts(case):
     space, kwargs = CASES[case]
     model = make(toy_envs(11, 7, observation_space=space, action_space=spaces.Discrete(3)), **copy.deepcopy(kwargs))
-    before = [parameter.clone() for parameter in model.q_net.parameters()]
+    learned = [*model.q_net.q_net.parameters(), *model.q_net.features_extractor.parameters()]
+    before = [parameter.clone() for parameter in learned]
     observations = model.learn(80).get_env().reset()
-    assert not any(old.equal(new) for old, new in zip(before, model.q_net.parameters(), strict=True))
+    assert not any(old.equal(new) for old, new in zip(before, learned, strict=True))
     q, loaded = model.predict_q(observations), CoherentDQN.load(saved(model), model.get_env())
     np.testing.assert_array_equal(loaded.predict_q(observations).samples, q.samples)
     assert q.samples.shape == (4, 2, 3) and loaded.policy.learner.progress.updates == model.policy.learner.progress.updates

@@ -8,7 +8,7 @@ import torch as th
 from torch import nn
 
 from sb3_coherent_lktd.chains import learner as constants
-from sb3_coherent_lktd.chains.network import Perceptrons
+from sb3_coherent_lktd.chains.perceptrons import Perceptrons
 from sb3_coherent_lktd.chains.prior import Prior
 from sb3_coherent_lktd.chains.units import Units
 from sb3_coherent_lktd.common.replay import Batch, Outcome
@@ -64,11 +64,14 @@ def test_an_update_steps_each_chain_on_its_own_rows_and_targets(offline):
     masks[..., 0] = True
     outcomes = [Outcome(np.random.randn(10), np.random.rand(10), th.randn(10, 3), allowed) for allowed in masks]
     batch = Batch(th.randn(10, 3), np.random.randint(3, size=10), np.arange(10) * 7, np.zeros(10, bool), outcomes)
-    learner.update(network, batch, 0.9, offline)
+    network.habits.logits.layers()[-1][0].data.normal_()
+    learner.progress.updates, learner.rewards.end = 1000, 0.01
+    learner.update(network, batch, 1.0, offline)
     with th.no_grad():
         unit, inputs = network.unit().item(), network.inputs(batch.observations)
         following = [network.chain_values(item.observations).numpy() / unit for item in outcomes]
         without_prior = [network.q_net(network.inputs(item.observations)).numpy() for item in outcomes]
+        chances = [network.habits.logits(network.inputs(item.observations))[0].softmax(1).numpy() for item in outcomes]
         values = (before(inputs) + network.prior_values(inputs)).numpy()
     for chain in range(4):
         rows = [row for row in range(10) if learner.halves[7 * row, chain]][:5]
@@ -76,6 +79,9 @@ def test_an_update_steps_each_chain_on_its_own_rows_and_targets(offline):
         scores = every[chain]
         if offline:
             scores = (every.mean(0) if chain % 2 else without_prior[0][chain]) - every.std(0, ddof=1)
+            chance, caution = chances[chain % 2], constants.CAUTION * (1 / learner.rewards.end - 15)
+            rarity = np.minimum(np.log(chance.max(1, keepdims=True) / chance), 5)
+            scores = scores - caution * rarity * (every - (chance * every).sum(2, keepdims=True)).std(0, ddof=1)
         for row in rows:
             best = max(np.flatnonzero(outcome.masks[row]), key=lambda action: scores[row, action])
             target = outcome.rewards[row] / unit + outcome.discounts[row] * every[chain, row, best]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sb3_coherent_lktd import CoherentDQN, PosteriorWarning, evaluate_offline
-from studies.known_tasks import Inventory, random_log
+from studies.known_tasks import Inventory, random_log, record
 
 ENV = Inventory()
 ENV.gamma = 0.6  # A short horizon needs few updates.
@@ -23,6 +23,19 @@ def test_an_action_that_was_never_logged_is_unsure_and_avoided():
     widths = (q.upper - q.lower).mean(0)
     assert widths[3] > 3 * widths[:3].max() and model.ensemble_policy("lower").predict(ENV.observe(STATES))[0].max() < 3
     np.testing.assert_allclose(q.mean[:, :3], ENV.q_values()[:, :3], rtol=0.25)
+
+
+def test_a_rare_action_has_a_wider_interval_until_the_model_goes_online():
+    rng, observations = np.random.default_rng(0), ENV.observe(STATES[[0, 1, 9, 10]])
+    log = record(ENV, lambda stock: rng.integers(4) if rng.random() < 0.2 else 2 * int(stock[0] < 5), 3000, seed=0)
+    model = CoherentDQN.from_transitions(log, gamma=ENV.gamma, seed=0).learn_offline(600)
+    offline = model.predict_q(observations)
+    model.set_env(Inventory())
+    online = model.learn(0).predict_q(observations)
+    np.testing.assert_allclose(offline.mean, online.mean, rtol=1e-5)
+    is_usual = np.eye(4, dtype=bool)[[2, 2, 0, 0]]
+    np.testing.assert_allclose(offline.std[is_usual], online.std[is_usual], rtol=1e-4)
+    assert (offline.std[~is_usual] > 1.1 * online.std[~is_usual]).all()
 
 
 @pytest.mark.filterwarnings("error")
