@@ -54,6 +54,9 @@ class CoherentLayer(BasePolicy):
         self.noise_settings = NoiseSettings(**{name: kwargs.pop(name, None) for name in POLICY_ARGUMENTS})
         self.noise_settings.fill(defaults)
 
+    def reset_noise(self, *args: Any, **kwargs: Any) -> None:
+        """Do nothing, for scripts that were written for gSDE. The chain moves at every step by itself."""
+
     @property
     def beta(self) -> float:
         return self.noise_settings.drift

@@ -20,6 +20,7 @@ def test_one_warning_says_how_they_were_read(algo):
     network = {"net_arch": [5], "log_std_init": -2, "use_expln": True}
     with pytest.warns() as caught:
         model = make(algo, use_sde=True, sde_sample_freq=4, policy_kwargs=network)
+    model.policy.reset_noise(1)  # as scripts for gSDE do
     (warning,) = caught
     assert all(part in str(warning.message) for part in ("`beta`=0.25", "`weight_std_init`=0.135", "`use_expln`"))
     layer = model.policy.layer
