@@ -1,6 +1,6 @@
 """The policies of :class:`CoherentDQN`. Saved models refer to these classes by module path."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -21,6 +21,7 @@ class CoherentDQNPolicy(DQNPolicy):
     """
 
     q_net: ChainNetwork
+    learner_class: ClassVar[type[Learner]] = Learner
 
     def __init__(self, *args: Any, settings: ChainSettings | None = None, **kwargs: Any) -> None:
         self.settings = settings or ChainSettings()
@@ -35,7 +36,7 @@ class CoherentDQNPolicy(DQNPolicy):
             allowed = "keep ChainNetwork's `forward`. Use an extractor, action masks or `_predict` in place of another"
             raise ValueError(f"`make_q_net` must {allowed}, as the chains do not learn through {type(self.q_net).__name__}.")
         self.q_net.set_training_mode(False)
-        self.learner = Learner(self.make_q_net(), self.q_net)
+        self.learner = self.learner_class(self.make_q_net(), self.q_net)
         parameters = self.learner.moving.parameters()
         self.optimizer = self.optimizer_class(parameters, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
         self.optimizer.register_step_pre_hook(self._refuse_gradients)
