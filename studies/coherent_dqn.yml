@@ -1,9 +1,10 @@
-# CoherentDQN's defaults on the tasks and seeds of table6.yml, for the first part of its steps.
+# CoherentDQN's defaults beside RL Zoo's tuned DQN, on the tasks, steps and seeds of table6.yml.
 environments:
-  CartPole-v1: {steps: 2e4, scale: [20, 500]}
-  MountainCar-v0: {steps: 2e4, scale: [-200, -100]}
-  LunarLander-v3: {steps: 6e4, scale: [-200, 250]}
-  Acrobot-v1: {steps: 2e4, scale: [-500, -75]}
+  CartPole-v1: {steps: 5e4, scale: [20, 500]}
+  MountainCar-v0: {steps: 2e5, scale: [-200, -100]}
+  LunarLander-v3: {steps: 1.2e5, scale: [-200, 250]}
+  Acrobot-v1: {steps: 1e5, scale: [-500, -75]}
 seeds: 301-305
 arms:
+  Adam, RL Zoo: {algo: dqn}  # the runs of table6.yml
   CoherentDQN: {algo: coherent_dqn}

@@ -11,4 +11,19 @@ arms:
     algo: ppo
     entry: default
     params: &shared {normalize: true, policy_kwargs: "dict(optimizer_kwargs=dict(eps=1e-5, fused=True))"}
+  gSDE:  # The peers have the settings of one_word.yml.
+    algo: ppo
+    entry: default
+    params:
+      normalize: true
+      use_sde: true
+      sde_sample_freq: 4
+      policy_kwargs: "dict(log_std_init=-1, optimizer_kwargs=dict(eps=1e-5, fused=True))"
+  Coloured noise:
+    algo: ppo
+    entry: default
+    params:
+      normalize: true
+      policy: studies.coloured_noise.ColouredPolicy
+      policy_kwargs: "dict(log_std_init=0.5, optimizer_kwargs=dict(eps=1e-5, fused=True))"
   CoherentPPO: {algo: coherent_ppo, entry: default, params: *shared}

@@ -1,7 +1,7 @@
 """Small tasks whose Q* can be computed. Each is a table of what may follow a state and an action."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -141,8 +141,14 @@ TASKS = {task.__name__: task for task in (Inventory, LongInventory, NoisyRing, S
 
 def random_log(env: gym.Env[Any, int], size: int, seed: int, actions: int | None = None) -> dict[str, np.ndarray]:
     """Log uniformly random actions, or those among the first few."""
+    drawn = iter(np.random.default_rng([seed, 1]).integers(actions or env.action_space.n, size=size))
+    return record(env, lambda _: next(drawn), size, seed)
+
+
+def record(env: gym.Env[Any, int], act: Callable[[Any], int], size: int, seed: int) -> dict[str, np.ndarray]:
     rows, (observation, _) = [], env.reset(seed=seed)
-    for action in np.random.default_rng([seed, 1]).integers(actions or env.action_space.n, size=size):
+    for _ in range(size):
+        action = act(observation)
         following, reward, terminated, truncated, _ = env.step(action)
         rows.append((observation, action, reward, following, terminated, truncated))
         observation = env.reset()[0] if terminated or truncated else following

@@ -1,4 +1,5 @@
 # One word changed: on each task the arms share a config, and differ only in the class or its noise.
+# Run it from the repository's root. The coloured noise needs pink-noise-rl.
 environments:  # A scale starts at the untrained score, from scripts/untrained.py.
   CartPole-v1: {steps: 5e4, scale: [50, 500]}
   Acrobot-v1: {steps: 1e5, scale: [-417, -80]}
@@ -23,6 +24,29 @@ arms:
       Hopper-v5: {entry: default}
       Walker2d-v5: &normalized {entry: default, params: {normalize: true}}
       HalfCheetah-v5: *normalized
+  gSDE:
+    algo: ppo
+    params:
+      use_sde: true
+      sde_sample_freq: 4
+      policy_kwargs: "dict(log_std_init=-1, optimizer_kwargs=dict(eps=1e-5, fused=True))"
+    on:
+      <<: *configs
+      Pendulum-v1: {}
+      # The peers need continuous actions. Elsewhere they are PPO.
+      CartPole-v1: &stock {without: [use_sde, sde_sample_freq], params: *fused}
+      Acrobot-v1: *stock
+      LunarLander-v3: {entry: default, without: [use_sde, sde_sample_freq], params: {<<: *fused, normalize: true}}
+  Coloured noise:
+    algo: ppo
+    params:
+      policy: studies.coloured_noise.ColouredPolicy
+      policy_kwargs: "dict(log_std_init=0.5, optimizer_kwargs=dict(eps=1e-5, fused=True))"
+    on:
+      <<: *configs
+      CartPole-v1: &plain {params: {<<: *fused, policy: MlpPolicy}}
+      Acrobot-v1: *plain
+      LunarLander-v3: {entry: default, params: {<<: *fused, policy: MlpPolicy, normalize: true}}
   CoherentPPO:
     algo: coherent_ppo
     config: ppo.yml

@@ -35,7 +35,8 @@ def test_a_published_study_follows_from_its_curves(section, monkeypatch):
 @pytest.mark.parametrize("measure", chains.MEASURES)
 def test_the_published_measures_of_the_chains_follow_from_all_of_their_runs(measure):
     stored = sorted(record["key"] for record in chains.stored() if record["key"][0] == measure)
-    assert stored == sorted(key for key in chains.planned() if key[0] == measure) and chains.table(measure) in RESULTS
+    assert stored == sorted(key for key in chains.planned() if key[0] == measure)
+    assert chains.table(measure.split("/")[0]) in RESULTS
 
 
 def test_the_published_measures_of_the_papers_claims_follow_from_the_curves(script):

@@ -1,0 +1,82 @@
+"""CoherentDQN's time to a good policy, and its time and memory as the chains or a log grow."""
+
+import argparse
+import multiprocessing
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import torch as th
+from rl_zoo3.exp_manager import ExperimentManager
+
+from sb3_coherent_lktd import CoherentDQN
+from sb3_coherent_lktd.compare import records, report
+from sb3_coherent_lktd.compare.study import load
+from scripts.measures.intervals import Figures
+from studies.known_tasks import random_log
+
+ROOT = Path(__file__).parents[2]
+#: The evaluation that counts as a good policy
+GOOD = {"CartPole-v1": 475, "MountainCar-v0": -110, "LunarLander-v3": 200, "Acrobot-v1": -90}
+WARM_UP, TURNS = 1280, 4
+
+
+def time_to_good(task: str, size: int, seed: int) -> Figures:
+    """Take the median steps to a good policy from the stored study, and time ``size`` steps of both of its arms in turns."""
+    study = load(ROOT / "studies/coherent_dqn.yml", build_models=False)
+    _, curves = report.gather(study, records.read(ROOT / "results/studies/coherent_dqn.jsonl", study))
+    steps, models, seconds = [], [], np.zeros(2)
+    for arm, algo in ("CoherentDQN", "coherent_dqn"), ("Adam, RL Zoo", "dqn"):
+        cell = curves[arm, task]
+        steps.append(np.median([min(cell.steps[run >= GOOD[task]], default=np.inf) for run in cell.evaluation]))
+        with tempfile.TemporaryDirectory() as folder:
+            manager = ExperimentManager(argparse.Namespace(), algo, task, folder, seed=seed, eval_freq=0, verbose=0)
+            models.append(manager.setup_experiment()[0].learn(WARM_UP))
+    for index, model in [*enumerate(models)] * TURNS:
+        started = time.process_time()
+        model.learn(size // TURNS, reset_num_timesteps=False)
+        seconds[index] += time.process_time() - started
+    ours, stock = steps * seconds / size
+    figures = {"Steps": steps[0], "DQN's steps": steps[1], "Seconds": ours, "DQN's seconds": stock}
+    return {"Time over DQN's": ours / stock} | figures
+
+
+def update_time(model: CoherentDQN, count: int = 100) -> float:
+    model.learn_offline(5)
+    started = time.process_time()
+    model.learn_offline(count)
+    return 1000 * (time.process_time() - started) / count
+
+
+def growth(task: str, chains: int, seed: int) -> Figures:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:  # A fresh process has no memory left from other runs.
+        return pool.apply(_growth, (task, chains, seed))
+
+
+def _growth(task: str, chains: int, seed: int) -> Figures:
+    th.set_num_threads(1)
+    log = random_log(gym.make(task), 1000, seed)
+    CoherentDQN.from_transitions(log, n_chains=2).learn_offline(5)  # torch loads much on its first use.
+    before = psutil.Process().memory_info().rss
+    model = CoherentDQN.from_transitions(log, n_chains=chains, seed=seed)
+    tensors = [*model.policy.parameters(), *model.policy.buffers()]
+    return {
+        "ms for an update": update_time(model),
+        "MB in the chains": sum(tensor.nbytes for tensor in tensors) / 2**20,
+        "MB more in the process": (psutil.Process().memory_info().rss - before) / 2**20,
+    }
+
+
+def loading(task: str, size: int, seed: int) -> Figures:
+    log = {key: np.concatenate([array] * (size // 1000)) for key, array in random_log(gym.make(task), 1000, seed).items()}
+    CoherentDQN("MlpPolicy", task)  # torch imports much when its first optimizer is made.
+    tracemalloc.start()
+    started, model = time.process_time(), CoherentDQN.from_transitions(log, seed=seed)
+    seconds, peak = time.process_time() - started, tracemalloc.get_traced_memory()[1] / 2**20
+    tracemalloc.stop()
+    arrays = sum(array.nbytes for array in log.values()) / 2**20
+    return {"Seconds to load": seconds, "MB of arrays": arrays, "Peak MB more": peak, "ms for an update": update_time(model)}
