@@ -1,9 +1,14 @@
-# CoherentDQN's defaults on the tasks and seeds of table6.yml, for the first part of its steps.
+# CoherentDQN beside its peers, for the first steps of three tasks in coherent_dqn.yml. Run it from the repository's root.
 environments:
   CartPole-v1: {steps: 2e4, scale: [20, 500]}
   MountainCar-v0: {steps: 2e4, scale: [-200, -100]}
-  LunarLander-v3: {steps: 6e4, scale: [-200, 250]}
   Acrobot-v1: {steps: 2e4, scale: [-500, -75]}
 seeds: 301-305
 arms:
+  QR-DQN, RL Zoo:  # ε falls over as many steps as in a run of the entry's own length.
+    algo: qrdqn
+    on:
+      CartPole-v1: {params: {exploration_fraction: 0.4}}
+      MountainCar-v0: {params: {exploration_fraction: 1.2}}
+      Acrobot-v1: {params: {exploration_fraction: 0.6}}
   CoherentDQN: {algo: coherent_dqn}
