@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from sb3_coherent_lktd.chains.dqn import CoherentDQN
 from sb3_coherent_lktd.chains.units import horizon
-from sb3_coherent_lktd.chains.walks import Walks, walk
+from sb3_coherent_lktd.chains.walks import MAX_ROWS, Walks, walk
 from sb3_coherent_lktd.common import checks, replay
 from sb3_coherent_lktd.offline import columns, sources
 from sb3_coherent_lktd.offline.asking import in_space, masks_at, policy_actions
@@ -19,7 +19,6 @@ from sb3_coherent_lktd.posterior.summary import PosteriorWarning, student_interv
 
 #: The default updates: so many for each step of the horizon, within limits
 UPDATES_PER_STEP, MIN_UPDATES, MAX_UPDATES = 200, 3000, 50_000
-MAX_STARTS = 2000
 #: The share of the return that may be unseen with no warning
 TOLERATED = 0.02
 
@@ -52,7 +51,7 @@ def evaluate_offline(
 
     Where the policy does what the log has not seen, the interval widens, and a ``PosteriorWarning`` says so.
 
-    :param policy: Anything with SB3's ``predict``, and no memory. It gets ``action_masks`` if the data has them.
+    :param policy: Anything with SB3's ``predict``, and no memory. If that names ``action_masks``, it gets the data's.
     :param data: As for :meth:`CoherentDQN.from_transitions`, which also takes ``kwargs``.
     :param start_observations: One or a batch. By default those at which the data's episodes start.
     :param n_updates: By default 3,000, and more for a long horizon.
@@ -107,7 +106,7 @@ def _starts(log: Log, given: Any) -> Any:
                 "pass `truncations` or `start_observations`.",
                 stacklevel=3,
             )
-        return replay.rows(log.observations, np.random.permutation(log.starts)[:MAX_STARTS])
+        return replay.rows(log.observations, np.random.permutation(log.starts)[:MAX_ROWS])
     if isinstance(given, list | tuple) and given and isinstance(given[0], dict):
         given = columns.as_arrays("start_observations", given)
 

@@ -68,16 +68,13 @@ class Learner(nn.Module):
     def trains_extractor(self) -> bool:
         return any(parameter.requires_grad for parameter in self.moving.features_extractor.parameters())
 
-    def _horizon(self, gamma: float) -> float:
-        return horizon(gamma * (1 - self.rewards.end))
-
     def longer_steps(self, gamma: float) -> int:
         """Return how many steps the targets of every other chain span.
 
         One step overestimates, through the maximum of noisy values. Several underestimate, as they value the behaviour. Both
         errors grow with the horizon and are common to all chains of a kind, so only a mix has a spread that covers them.
         """
-        return min(max(int(self._horizon(gamma) / HORIZON_PER_STEP), 1), MAX_STEPS)
+        return min(max(int(horizon(gamma * (1 - self.rewards.end)) / HORIZON_PER_STEP), 1), MAX_STEPS)
 
     @th.no_grad()
     def observe(self, network: ChainNetwork, batch: Batch, gamma: float, offline: bool = False) -> tuple[Tensor, Tensor]:
@@ -125,7 +122,7 @@ class Learner(nn.Module):
         scores = next_totals = next_values + next_prior
         if offline:
             self.moving.habits.learn(inputs[: len(tried)], tried)
-            mean, penalty = self._caution(network, inputs[len(tried) :], priors[:, len(tried) :], gamma)
+            mean, penalty = self._caution(network, inputs[len(tried) :], priors[:, len(tried) :])
             # A chain's own choice overestimates, and that of the mean underestimates. As with the steps, a mix covers both.
             scores = th.where(chains[..., None] % 2 == 0, next_values, mean[ahead]) - penalty[ahead]
         if batch.outcomes[0].masks is not None:
@@ -151,11 +148,11 @@ class Learner(nn.Module):
         self._last = errors, inputs[: len(tried)], tried
         self.progress.error += weight_of_newest(int(self.progress.updates), 0.01) * (error - self.progress.error)
 
-    def _caution(self, network: ChainNetwork, inputs: Tensor, priors: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    def _caution(self, network: ChainNetwork, inputs: Tensor, priors: Tensor) -> tuple[Tensor, Tensor]:
         """Return the chains' mean, and what each action loses in the choice of a target when no data can correct a guess."""
         values = network.q_net(inputs) + priors
         spread, mean = th.std_mean(values, 0)
-        caution = CAUTION * max(self._horizon(gamma) - HORIZON_PER_STEP, 0)
+        caution = CAUTION * max(horizon(self.rewards.discount) - HORIZON_PER_STEP, 0)  # Errors cross gaps and time limits.
         return mean, spread + caution * network.habits.doubt(inputs, values)
 
     def owners(self, identities: np.ndarray) -> Tensor:

@@ -8,6 +8,8 @@ import pandas as pd
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_obs_shape, is_image_space, is_image_space_channels_first
 
+from sb3_coherent_lktd.common import checks
+
 #: Most numbers that one test looks at together
 _CHUNK = 2**20
 
@@ -111,7 +113,9 @@ def observations_in(key: str, value: Any, space: Any) -> Any:
         value = value.transpose(0, 3, 1, 2)
     array = shaped(key, value, get_obs_shape(space))  # type: ignore[arg-type]
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return whole(key, array, space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec))
+        if np.any(space.start):
+            checks.refuse("observation_space", space, "a space that starts at 0, as SB3's encoding does")
+        return whole(key, array, 0, space.n if isinstance(space, spaces.Discrete) else space.nvec)
     if space.dtype.kind in "iu" and array.dtype != space.dtype:  # The buffer would round them, or wrap them around.
         return whole(key, array, np.iinfo(space.dtype).min, float(np.iinfo(space.dtype).max + 1))
     return finite(key, array)

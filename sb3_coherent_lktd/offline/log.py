@@ -83,6 +83,7 @@ def read(source: sources.Source, observation_space: Any, action_space: Any, max_
 
     observations, following = (columns.observations_in(key, data[key], space) for key in ("observations", "next_observations"))
     actions = columns.whole("actions", columns.shaped("actions", data["actions"], ()), 0, action_space.n)
+    actions = actions.astype(np.int64, copy=False)
     rewards = columns.finite("rewards", columns.shaped("rewards", data["rewards"], ()))
     terminations, truncations = (
         columns.flags(key, columns.shaped(key, data[key], ())) if key in data else np.zeros(count, bool)
@@ -137,7 +138,7 @@ def _masks(
         for key in ("action_masks", "next_action_masks")
     )
     if masks is not None:
-        columns.require("action_masks", masks, masks[np.arange(len(masks)), actions.astype(int)], "allow the action taken")
+        columns.require("action_masks", masks, masks[np.arange(len(masks)), actions], "allow the action taken")
     if following is not None:
         columns.require("next_action_masks", following, following.any(1) | terminations, "allow some action")
     elif masks is not None:

@@ -32,7 +32,8 @@ def main(folder: Path, algo: str, seed: int, updates: int, reward_stds: float = 
     """The unit of reward is ``reward_stds`` standard deviations. In a small unit the Huber loss would seek medians."""
     d3rlpy.seed(seed)
     log = dict(np.load(folder / "log.npz"))
-    mean, std, unit = log["observations"].mean(0), log["observations"].std(0) + 1e-3, reward_stds * float(log["rewards"].std())
+    mean, std = log["observations"].mean(0), log["observations"].std(0) + 1e-3
+    unit = reward_stds * float(log["rewards"].std()) or 1.0  # CartPole's rewards are all 1.
     settings["observation_scaler"] = d3rlpy.preprocessing.StandardObservationScaler(mean=mean, std=std, eps=0.0)
     if algo != "DiscreteBC":
         settings["reward_scaler"] = d3rlpy.preprocessing.MultiplyRewardScaler(1 / unit)

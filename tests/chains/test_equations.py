@@ -65,7 +65,7 @@ def test_an_update_steps_each_chain_on_its_own_rows_and_targets(offline):
     outcomes = [Outcome(np.random.randn(10), np.random.rand(10), th.randn(10, 3), allowed) for allowed in masks]
     batch = Batch(th.randn(10, 3), np.random.randint(3, size=10), np.arange(10) * 7, np.zeros(10, bool), outcomes)
     network.habits.logits.layers()[-1][0].data.normal_()
-    learner.progress.updates, learner.rewards.end = 1000, 0.01
+    learner.progress.updates, learner.rewards.discount, learner.rewards.end = 1000, 0.99, 1.0  # as in a shuffled log
     learner.update(network, batch, 1.0, offline)
     with th.no_grad():
         unit, inputs = network.unit().item(), network.inputs(batch.observations)
@@ -79,7 +79,7 @@ def test_an_update_steps_each_chain_on_its_own_rows_and_targets(offline):
         scores = every[chain]
         if offline:
             scores = (every.mean(0) if chain % 2 else without_prior[0][chain]) - every.std(0, ddof=1)
-            chance, caution = chances[chain % 2], constants.CAUTION * (1 / learner.rewards.end - 15)
+            chance, caution = chances[chain % 2], constants.CAUTION * (1 / (1 - learner.rewards.discount) - 15)
             rarity = np.minimum(np.log(chance.max(1, keepdims=True) / chance), 5)
             scores = scores - caution * rarity * (every - (chance * every).sum(2, keepdims=True)).std(0, ddof=1)
         for row in rows:

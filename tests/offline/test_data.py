@@ -119,6 +119,12 @@ def test_too_much_data_is_refused_before_it_is_read():
         build(huge)
 
 
+@pytest.mark.parametrize("space", [spaces.Discrete(5, start=3), spaces.MultiDiscrete([5], start=[3])])
+def test_states_that_do_not_count_from_0_are_refused(space):
+    with pytest.raises(ValueError, match=r"`observation_space` must be a space that starts at 0"):
+        build(LOG | {"observations": np.full(100, 4), "next_observations": np.full(100, 4)}, observation_space=space)
+
+
 def test_an_unused_key_is_named():
     with pytest.warns(UserWarning, match="`truncated`: not used"):
         build(LOG | {"truncated": LOG["truncations"]})

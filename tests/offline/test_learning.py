@@ -56,7 +56,7 @@ def test_what_the_log_has_not_seen_widens_the_interval_and_warns(everywhere):
 
 def test_the_walks_make_up_for_a_poor_fit():
     """After one update the chains know nothing, and yet the value is that of the log's own table of transitions."""
-    log, actions = random_log(ENV, 20_000, seed=0), STATES % 2
+    log, actions = random_log(ENV, 10_000, seed=0), STATES % 2
     with pytest.warns(PosteriorWarning, match="too few"):
         value = evaluate_offline(rule(actions), log, start_observations=[3], **QUICK | {"n_updates": 1})
     states, following = (log[key].astype(int).ravel() for key in ("observations", "next_observations"))
@@ -65,6 +65,36 @@ def test_the_walks_make_up_for_a_poor_fit():
         targets = log["rewards"] + ENV.gamma * table[following]
         table = np.array([targets[taken & (states == state)].mean() for state in STATES])
     assert value.mean == pytest.approx(table[3], rel=0.04)
+
+
+@pytest.mark.filterwarnings("ignore:.*too few")
+def test_a_rare_reward_counts_where_no_two_observations_are_alike():
+    observations, rewards = np.random.default_rng(0).normal(size=(5000, 6)), 100.0 * (np.arange(5000) % 100 == 0)
+    log = {"observations": observations, "next_observations": observations, "rewards": rewards}
+    log |= {"actions": np.zeros(5000), "terminations": np.ones(5000)}
+    policy = SimpleNamespace(predict=lambda batch, **_: (np.zeros(len(batch)), None))
+    for seed in range(2):
+        value = evaluate_offline(policy, log, gamma=1, n_updates=100, seed=seed)
+        assert 0.3 < value.lower < 1 < value.upper < 1.7
+
+
+@pytest.mark.filterwarnings("ignore::sb3_coherent_lktd.PosteriorWarning")
+@pytest.mark.parametrize("dtype", [float, bool, np.uint16])
+def test_the_type_of_the_actions_does_not_matter(dtype):
+    log, policy, settings = random_log(ENV, 200, seed=0, actions=2), rule(STATES % 2), QUICK | {"n_updates": 30}
+    value = evaluate_offline(policy, log | {"actions": log["actions"].astype(dtype)}, **settings)
+    np.testing.assert_array_equal(value.samples, evaluate_offline(policy, log, **settings).samples)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_unknown_mask_at_a_time_limit_is_not_taken_for_something_unseen():
+    states = np.random.default_rng(0).integers(5, size=(100, 5))
+    log = {"observations": states[:, :-1].ravel(), "next_observations": states[:, 1:].ravel(), "rewards": np.ones(400)}
+    log |= {"actions": np.random.default_rng(1).integers(2, size=400), "action_masks": np.tile([1, 1, 0], (400, 1))}
+    log |= {"terminations": np.zeros(400), "truncations": np.arange(400) % 4 == 3}
+    last_allowed = SimpleNamespace(predict=lambda _, deterministic, action_masks: (action_masks.sum(1) - 1, None))
+    value = evaluate_offline(last_allowed, log, **QUICK)
+    assert (value.lower, value.upper) == pytest.approx([1 / (1 - ENV.gamma)] * 2, rel=0.02)
 
 
 def test_a_shuffled_log_needs_its_starts():
