@@ -8,7 +8,7 @@ eval_episodes: 20
 arms:
   DQN:  # Not tuned. It has the updates and the batches of CoherentDQN.
     algo: dqn
-    config: coherent_dqn.yml
+    config: ../hyperparams/coherent_dqn.yml
     entry: default
     params:
       policy_kwargs: &network "dict(features_extractor_class=importlib.import_module('studies.minatar_task').SmallCNN)"
