@@ -11,4 +11,7 @@ arms:
       CartPole-v1: {params: {exploration_fraction: 0.4}}
       MountainCar-v0: {params: {exploration_fraction: 1.2}}
       Acrobot-v1: {params: {exploration_fraction: 0.6}}
+  The ensemble with Adam:  # The best of the rates 1e-3, 3e-3 and 1e-2, on seed 1
+    algo: coherent_dqn
+    params: {policy: studies.adam_chains.AdamChainsPolicy, policy_kwargs: "dict(adam_rate=3e-3)"}
   CoherentDQN: {algo: coherent_dqn}
