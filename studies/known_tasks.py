@@ -123,7 +123,7 @@ class RareReward(KnownTask):
 
 
 class Machine(KnownTask):
-    """Run, service or replace a machine that earns less, and breaks more often, as it wears. No default was chosen on it."""
+    """Run, service or replace a machine that earns less, and breaks more often, as it wears. `learn` was not tuned on it."""
 
     states, actions, gamma, reward_std = 12, 3, 0.95, 2.0
 
