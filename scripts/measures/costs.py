@@ -1,7 +1,6 @@
 """CoherentDQN's time to a good policy, and its time and memory as the chains or a log grow."""
 
 import argparse
-import multiprocessing
 import tempfile
 import time
 import tracemalloc
@@ -11,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import torch as th
+from joblib.externals.loky import ProcessPoolExecutor
 from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_coherent_lktd import CoherentDQN
@@ -53,21 +53,19 @@ def update_time(model: CoherentDQN, count: int = 100) -> float:
 
 
 def growth(task: str, chains: int, seed: int) -> Figures:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:  # A fresh process has no memory left from other runs.
-        return pool.apply(_growth, (task, chains, seed))
+    with ProcessPoolExecutor(1) as pool:  # A fresh process has no memory left from other runs.
+        return pool.submit(_growth, task, chains, seed).result()
 
 
 def _growth(task: str, chains: int, seed: int) -> Figures:
     th.set_num_threads(1)
     log = random_log(gym.make(task), 1000, seed)
-    CoherentDQN.from_transitions(log, n_chains=2).learn_offline(5)  # torch loads much on its first use.
-    before = psutil.Process().memory_info().rss
     model = CoherentDQN.from_transitions(log, n_chains=chains, seed=seed)
     tensors = [*model.policy.parameters(), *model.policy.buffers()]
     return {
         "ms for an update": update_time(model),
         "MB in the chains": sum(tensor.nbytes for tensor in tensors) / 2**20,
-        "MB more in the process": (psutil.Process().memory_info().rss - before) / 2**20,
+        "MB in the process": psutil.Process().memory_info().rss / 2**20,
     }
 
 
