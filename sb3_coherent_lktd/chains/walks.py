@@ -51,7 +51,7 @@ def walk(
 
     rows = np.random.permutation(len(log))
     if log.next_masks is not None:  # Where the mask is unknown, so is the policy's next action.
-        rows = rows[log.next_masks.any(1)[rows]]
+        rows = rows[log.next_masks[rows].any(1)]
     if not len(rows := rows[: min(MAX_ROWS, max(MAX_NUMBERS // network.features_dim, 1000))]):
         return Walks(rows, np.zeros(0), 1.0)
     logged, following = inputs(log.observations, rows), inputs(log.next_observations, rows)
