@@ -62,7 +62,6 @@ def _held(curve: list, length: int) -> list:
 
 def summary(study: Study, curves: dict[tuple[str, str], Curves]) -> str:
     """Return one Markdown table. A run's score is its mean evaluation, and intervals are rliable's 95% bootstrap ones."""
-    np.random.seed(0)  # rliable draws from NumPy's global generator.
     others = [arm for arm in study.arms if study.baseline not in (None, arm)]
     rows = [["Task", *study.arms, *(f"{arm}'s gain over {study.baseline}'s" for arm in others)]]
     for env, scale in study.environments.items():
@@ -80,7 +79,6 @@ def summary(study: Study, curves: dict[tuple[str, str], Curves]) -> str:
 
 def tables(study: Study, curves: dict[tuple[str, str], Curves]) -> str:
     """Return the Markdown tables for each task and arm, and for each arm."""
-    np.random.seed(0)
     rows = [["Task", "Arm", "Mean over the run", "Worst seed", "Median best", "Median last", "Continuity cost", "Failed"]]
     any_failed = any(cell.failed for cell in curves.values())
     for env in study.environments:
@@ -151,6 +149,7 @@ def _interval(scores: Any, statistic: Callable[..., Any], style: Callable[[float
     parts = scores if isinstance(scores, tuple) else (scores,)
     if len(parts[0]) < FEWEST_SEEDS:
         return style(statistic(*parts))
+    np.random.seed(0)  # rliable draws from NumPy's global generator, and a figure should have one interval in all tables.
     _, intervals = library.get_interval_estimates({"": scores}, lambda *each: np.array([statistic(*each)]), reps=RESAMPLES)
     return f"{style(statistic(*parts))} ({style(intervals[''][0, 0])} to {style(intervals[''][1, 0])})"
 

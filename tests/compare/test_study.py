@@ -166,6 +166,14 @@ def test_five_seeds_get_intervals_and_one_arm_no_empty_column(tmp_path):
     assert "Probability" not in report.tables(study, curves) and "|  |" not in report.tables(study, curves)
 
 
+def test_a_figure_has_the_same_interval_in_each_table(tmp_path):
+    study = load(write(tmp_path, STUDY.replace("1-3", "1-6")), False)
+    curves = report.gather(study, store(tmp_path, study, [finished(i**1.5, i**2.5) for i in range(12)]))[1]
+    both = report.summary(study, curves).splitlines()[-1].strip("| ").split(" | ")[1:]
+    alone = report.summary(study.only(["ours"]), curves)
+    assert len(both) == 2 and both[1] in alone and all(cell in report.tables(study, curves) for cell in both)
+
+
 def test_the_report_tells_of_fallbacks_and_warnings_once(tmp_path):
     study = load(write(tmp_path, STUDY.replace("CartPole-v1", "CartPole-v0")), False)
     pairs = store(tmp_path, study, [finished(1, 2) | {"warnings": ["old"]}, finished(1, 2)] * 2)
