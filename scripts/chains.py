@@ -1,10 +1,10 @@
 """Measure what a learning curve does not show of CoherentDQN: its intervals, its search, and its use of logs.
 
-    python -m scripts.chains            # in a clone: runs what results/chains.jsonl lacks, and prints the tables
+    python -m scripts.chains            # in a clone: runs what results/chains.jsonl lacks, and writes chains.md and chains.png
     python -m scripts.chains --only DeepSea
 
 Every run has the class defaults, with the task's gamma. For the peers, install d3rlpy in an environment of its own, and set
-D3RLPY_PYTHON to its Python.
+D3RLPY_PYTHON to its Python. A change to the code is not noticed: delete the lines that it outdates.
 """
 
 import argparse
@@ -17,8 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import joblib
+import numpy as np
 import pandas as pd
+import seaborn as sns
 import torch as th
+from matplotlib.figure import Figure
 
 from scripts import result_files
 from scripts.measures import costs, intervals, logs
@@ -44,6 +47,17 @@ MEASURES: dict[str, tuple[Callable[[str, int, int], intervals.Figures], list[tup
     "Time": (costs.time_to_good, [(task, 4096, SEEDS[:1]) for task in costs.GOOD]),
     "Growth": (costs.growth, [("CartPole-v1", chains, SEEDS[:1]) for chains in (10, 100)]),
     "Loading": (costs.loading, [("CartPole-v1", 10**power, SEEDS[:1]) for power in (4, 6, 7)]),
+}
+CAPTIONS = {
+    "Online": "95% intervals over all states and actions, after `Size` steps of ordinary training.",
+    "Far": "A log of `Size` random steps that leaves out one corner.",
+    "DeepSea": "The episodes until 16 of the last 20 find the goal, with `train_freq=1`.",
+    "Offline": "95% intervals from logs of `Size` random transitions, after 3,000 updates.",
+    "Evaluation": "`evaluate_offline` of the optimal policy, from logs of `Size` random transitions.",
+    "Control": "Returns over 20 episodes, after 10,000 updates on a mediocre rule's log, or 5,000 for behaviour cloning.",
+    "Time": "Median steps to a first evaluation of 475, -110, 200 or -90, priced from `Size` steps of each class in turns.",
+    "Growth": "Time and memory with `Size` chains.",
+    "Loading": "`from_transitions` on logs of `Size` transitions, with the peak that it allocates.",
 }
 
 
@@ -80,6 +94,35 @@ def table(measure: str) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def report() -> str:
+    done = {record["key"][0] for record in stored()}
+    parts = [
+        "# CoherentDQN's measures",
+        "From `python -m scripts.chains`. Cells are means over the seeds, with the range in brackets.",
+    ]
+    parts += [f"## {name}\n\n{caption}\n\n{table(name)}" for name, caption in CAPTIONS.items() if name in done]
+    return "\n\n".join(parts) + "\n"
+
+
+def coverage_picture() -> Figure:
+    np.random.seed(0)  # for seaborn's jitter
+    figure = Figure((11, 3.4), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True, width_ratios=(7, 6))
+    for ax, measure, title in zip(panels, ("Online", "Offline"), ("From ordinary training", "From a log"), strict=True):
+        runs = sorted(
+            (*record["key"][1:3], record["figures"]["Coverage"]) for record in stored() if record["key"][0] == measure
+        )
+        rows = pd.DataFrame(runs, columns=["Task", "Transitions", "Coverage on one seed"])
+        rows["Transitions"] = rows["Transitions"].map("{:,}".format)
+        sizes = {"hue": "Transitions", "dodge": True} if measure == "Offline" else {"color": "black"}
+        sns.stripplot(rows, x="Task", y="Coverage on one seed", jitter=0.2, alpha=0.7, ax=ax, **sizes)
+        level = ax.axhline(0.95, color="grey", linestyle="--", linewidth=1)
+        ax.set(title=title, xlabel="", ylim=(0, 1.04))
+        ax.tick_params("x", labelsize=8)
+    panels[0].legend([level], ["The intervals' level"], loc="lower left")
+    return figure
+
+
 def planned() -> list[list[Any]]:
     return [[name, task, size, seed] for name, (_, cases) in MEASURES.items() for task, size, seeds in cases for seed in seeds]
 
@@ -92,5 +135,6 @@ if __name__ == "__main__":
     left = [key for key in planned() if key not in done and re.search(args.only, " ".join(map(str, key)))]
     for record in joblib.Parallel(args.jobs, return_as="generator_unordered")(joblib.delayed(run)(*key) for key in left):
         result_files.append(RESULTS, record)
-    for name in dict.fromkeys(record["key"][0].split("/")[0] for record in stored()):
-        print(f"{name}\n\n{table(name)}\n")
+    RESULTS.with_suffix(".md").write_text(report(), encoding="utf-8")
+    coverage_picture().savefig(RESULTS.with_suffix(".png"), dpi=90)
+    print(report())

@@ -1,4 +1,5 @@
 # A2C on two classic tasks, with the chain restarted after every update, as in the paper, and carried on.
+# The coherent entry is the best of 7 settings on each task.
 environments:
   Pendulum-v1: {steps: 4e5, scale: [-1200, -150]}
   MountainCarContinuous-v0: {steps: 1e5, scale: [0, 100]}

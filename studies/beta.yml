@@ -1,4 +1,5 @@
 # What beta does, on a swing-up that pays nothing until the pendulum is nearly upright. Run it from the repository's root.
+# All arms but RL Zoo's share the better of 2 settings that were tried for the coherent ones.
 gym_packages: studies.sparse_pendulum
 environments:
   SparsePendulum-v0: {steps: 1.6e5, scale: [0, 160]}

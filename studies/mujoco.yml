@@ -1,4 +1,6 @@
 # PPO on three MuJoCo tasks. The stock arms take RL Zoo's tuned -v4 entries, which it does not pick for -v5 by itself.
+# Those are made for a million steps. The coherent entry is the best of 7 settings on HalfCheetah, 3 on Hopper and 2 on
+# Walker2d, tried with the stock arm's scores on seed 201 in view. gSDE is not tuned.
 environments:
   HalfCheetah-v5: {steps: 3e5}
   Hopper-v5: {steps: 3e5}

@@ -1,4 +1,5 @@
 # SAC on MountainCarContinuous, with the chain restarted after every update, as in the paper, and carried on.
+# The coherent entry was tuned on seeds 1 to 4, and makes a quarter as many updates as RL Zoo's.
 environments:
   MountainCarContinuous-v0: {steps: 5e4, scale: [0, 100]}
 seeds: 201-205

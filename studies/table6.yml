@@ -9,10 +9,11 @@ seeds: 301-305
 arms:
   Adam, Table 6: {algo: dqn, config: dqn_adam.yml}
   Adam, RL Zoo: {algo: dqn}
-  Swap: {algo: dqn, params: {policy: sb3_coherent_lktd.LKTDPolicy}}
+  Swap: {algo: dqn, params: {policy: sb3_coherent_lktd.LKTDPolicy}}  # LKTD's defaults were chosen on seeds 1 to 4.
   LKTD, Table 6: {algo: lktd_dqn}
-  Adam, our settings:  # It shows how much of the tuned file's gain is LKTD's.
+  Adam, our settings:  # It shows how much of the tuned file's gain is LKTD's. It is not tuned, and has LKTD's step size.
     algo: dqn
     config: lktd_dqn_tuned.yml
     without: [temperature, td_error_std]
+  # The best of 3 settings on CartPole, 18 on MountainCar, 9 on LunarLander and about 23 on Acrobot, many in short runs
   LKTD, tuned: {algo: lktd_dqn, config: lktd_dqn_tuned.yml}

@@ -40,3 +40,20 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         names = {}
         exec(example, names)
         assert names["model"].num_timesteps > 0
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_the_links_lead_somewhere():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("results/**/*.md")]
+    links = [
+        (page, link) for page in pages for link in re.findall(r"\]\((?!https:)(\S+?)\)", page.read_text(encoding="utf-8"))
+    ]
+    assert links
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, link)

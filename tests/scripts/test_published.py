@@ -1,4 +1,4 @@
-"""The studies in docs/results.md are those of the stored curves, under today's hyperparameters."""
+"""The reports are those of the stored runs, under today's hyperparameters, and docs/results.md quotes them."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,8 @@ from scripts import chains
 
 ROOT = Path(__file__).parents[2]
 RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")
-SECTIONS = RESULTS.split("python -m sb3_coherent_lktd.compare ")[1:]
+#: The table of claims has words and no figures.
+SECTIONS = [section for section in RESULTS.split("\n## ")[1:] if "| Claim |" not in section]
 
 assert SECTIONS
 
@@ -20,23 +21,39 @@ def without_intervals(tables):
     return re.sub(r" \(\S+ to \S+\)", "", tables)
 
 
-@pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section.split()[0])
-def test_a_published_study_follows_from_its_curves(section, monkeypatch):
+def rows(text):
+    """The rows of all tables, less their headers."""
+    bodies = re.findall(r"^\| --- .*\n((?:\|.*\n)+)", text, re.MULTILINE)
+    return [[cell.strip() for cell in line.strip("|").split("|")] for body in bodies for line in body.splitlines()]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("studies/*.yml")), ids=lambda path: path.stem)
+def test_a_studys_report_follows_from_its_curves_and_is_linked(path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setattr(report, "RESAMPLES", 2)
-    study = load(ROOT / section.partition("\n")[0], build_models=False)
+    study = load(path, build_models=False)
     seeds, curves = report.gather(study, records.read(ROOT / f"results/studies/{study.name}.jsonl", study))
     assert seeds == list(study.seeds)
-    assert without_intervals(report.summary(study, curves)) in without_intervals(section)
-    stored = (ROOT / f"results/studies/{study.name}.md").read_text(encoding="utf-8")
-    assert without_intervals(report.tables(study, curves)) in without_intervals(stored)
+    stored = without_intervals((ROOT / f"results/studies/{study.name}.md").read_text(encoding="utf-8"))
+    assert without_intervals(report.summary(study, curves)) in stored
+    assert without_intervals(report.tables(study, curves)) in stored
+    assert f"(../results/studies/{study.name}.md)" in RESULTS
 
 
-@pytest.mark.parametrize("measure", chains.MEASURES)
-def test_the_published_measures_of_the_chains_follow_from_all_of_their_runs(measure):
-    stored = sorted(record["key"] for record in chains.stored() if record["key"][0] == measure)
-    assert stored == sorted(key for key in chains.planned() if key[0] == measure)
-    assert chains.table(measure.split("/")[0]) in RESULTS
+@pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section.partition("\n")[0])
+def test_a_table_quotes_the_reports_that_its_section_links_to(section):
+    reports = {*re.findall(r"\(\.\./(results/[\w/]+\.md)", section)}
+    sources = [row for path in reports for row in rows((ROOT / path).read_text(encoding="utf-8"))]
+    assert rows(section)
+    for label, *figures in rows(section):
+        cells = {cell for row in sources if {label, label.partition(",")[0]} & {*row} for cell in row}
+        assert {*figures} - {""} <= cells | {*map(without_intervals, cells)}, label
+
+
+def test_the_report_on_the_chains_follows_from_all_of_their_runs():
+    assert sorted(record["key"] for record in chains.stored()) == sorted(chains.planned())
+    assert {measure.partition("/")[0] for measure in chains.MEASURES} == {*chains.CAPTIONS}
+    assert chains.report() == (ROOT / "results/chains.md").read_text(encoding="utf-8")
 
 
 def test_the_published_measures_of_the_papers_claims_follow_from_the_curves(script):
