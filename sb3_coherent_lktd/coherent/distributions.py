@@ -40,10 +40,15 @@ class CoherentNormal(Normal):
         th.distributions.Distribution.__init__(self, loc.shape, validate_args=False)
 
     @property
-    def scale(self) -> Tensor:  # type: ignore[override]
+    def scale(self) -> Tensor:
         if self.features is None:
             return self.log_std.exp().expand_as(self.loc)
         return (chain.coherent_variance(self.features, self.weight_log_std.exp()) + (2 * self.log_std).exp()).sqrt()
+
+    @scale.setter
+    def scale(self, scale: Tensor) -> None:
+        # `overrides.try_out` looks for the class's name, which Python 3.10's own message lacks.
+        raise AttributeError("A CoherentNormal's `scale` follows from its two noises, and cannot be set.")
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> Normal:
         return Normal(self.loc, self.scale).expand(batch_shape)

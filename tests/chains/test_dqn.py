@@ -222,6 +222,7 @@ class TestEveryClass:
         with pytest.raises(ValueError, match="allows no action"):
             model.predict(OBSERVATIONS[0], action_masks=[0, 0, 0])
 
+    @pytest.mark.filterwarnings("ignore:The TD errors have a size")
     def test_masks_hold_in_training(self, cls):
         extra = (
             {} if cls is CoherentDQN else {"target_update_interval": 20, "learning_rate": 1e-2, "exploration_final_eps": 0.02}

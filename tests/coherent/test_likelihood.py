@@ -83,7 +83,7 @@ def test_with_the_papers_settings_the_gradient_is_the_papers(algo, dtype, tolera
         for parameter in policy.parameters():
             parameter += 0.1 * th.randn_like(parameter)
     advantages = th.randn(70, 2)
-    model.rollout_buffer.advantages[:] = advantages
+    model.rollout_buffer.advantages[:] = advantages.numpy()
 
     (batch,) = model.rollout_buffer.get(None)
     _, log_prob, entropy = policy.evaluate_actions(batch.observations, batch.actions)

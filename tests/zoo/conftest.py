@@ -15,7 +15,8 @@ class Install:
 
     def __init__(self, folder, *requirement):
         venv.create(folder / "venv", symlinks=os.name != "nt")
-        paths = sysconfig.get_paths("venv", vars={"base": folder / "venv", "platbase": folder / "venv"})
+        scheme = "nt" if os.name == "nt" else "posix_prefix"
+        paths = sysconfig.get_paths(scheme, vars={"base": folder / "venv", "platbase": folder / "venv"})
         self.executable = Path(paths["scripts"]) / "python"
         self.folder = folder / "a user's project"
         self.folder.mkdir()

@@ -73,7 +73,7 @@ def test_action_noise_gives_its_size_and_is_not_added(noise):
         },
     ],
 )
-@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored", "ignore:Coherent exploration takes the place of")
 def test_it_trains_saves_and_converts(arguments):
     model = make(CoherentTD3, buffer_size=60, beta=0.2, action_noise_std=0.4, **arguments()).learn(12)
     loaded, plain = CoherentTD3.load(saved(model), model.env), model.to_plain()
