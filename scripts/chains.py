@@ -55,7 +55,8 @@ CAPTIONS = {
     "Offline": "95% intervals from logs of `Size` random transitions, after 3,000 updates.",
     "Evaluation": "`evaluate_offline` of the optimal policy, from logs of `Size` random transitions.",
     "Control": "Returns over 20 episodes, after 10,000 updates on a mediocre rule's log, or 5,000 for behaviour cloning.",
-    "Time": "Median steps to a first evaluation of 475, -110, 200 or -90, priced from `Size` steps of each class in turns.",
+    "Time": "Median steps to a first evaluation of 475, -110, 200 or -90, priced from `Size` steps of each class in turns. "
+    "Evaluations are 5,000 steps apart, so 5,000 is an upper bound.",
     "Growth": "Time and memory with `Size` chains.",
     "Loading": "`from_transitions` on logs of `Size` transitions, with the peak that it allocates.",
 }
@@ -98,7 +99,8 @@ def report() -> str:
     done = {record["key"][0] for record in stored()}
     parts = [
         "# CoherentDQN's measures",
-        "From `python -m scripts.chains`. Cells are means over the seeds, with the range in brackets.",
+        "From `python -m scripts.chains`, on the machines of docs/results.md.",
+        "Cells are means over the seeds, with the range in brackets.",
     ]
     parts += [f"## {name}\n\n{caption}\n\n{table(name)}" for name, caption in CAPTIONS.items() if name in done]
     return "\n\n".join(parts) + "\n"
