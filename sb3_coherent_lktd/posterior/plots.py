@@ -88,6 +88,7 @@ def plot_value_surface(model: EnsemblePredictor, *, cells: int = 20, ax: Axes | 
     axes.plot_surface(*_centres(bounds, cells), values.mean(0), facecolors=colours.to_rgba(values.std(0)), shade=False)
     first, second = grid.get("coordinates", (0, 1))
     axes.set(xlabel=f"obs[{first}]", ylabel=f"obs[{second}]", zlabel="Value")
+    axes.yaxis.labelpad, axes.zaxis.labelpad = 16, 10  # Their tick labels stick out sideways.
     axes.locator_params(nbins=3, prune="lower")  # The two lowest ticks would meet in the near corner.
     axes.view_init(elev=25, azim=-115)
     axes.set_box_aspect(None, zoom=0.85)  # Layout engines leave no room for the labels of a 3D plot.
