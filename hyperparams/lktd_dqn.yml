@@ -2,8 +2,10 @@
 # A value with no comment is the paper's. The others are marked:
 #   corrected  the paper's value cannot be what was run
 #   open       the paper gives none
-# dqn_adam.yml has the Adam columns, and docs/results.md the figures. Some runs with these settings diverge, and
-# lktd_dqn_tuned.yml learns better.
+# The open values were screened on seeds 1 to 4: 17 settings on MountainCar, and 3 each on CartPole and Acrobot.
+# Inner step k is a gradient step of size learning_rate / (2 alpha k^inner_decay). With `alpha` 0.5 and one inner step,
+# some runs on CartPole and Acrobot diverge.
+# dqn_adam.yml has the Adam columns, and docs/results.md the figures. lktd_dqn_tuned.yml learns better, in less time.
 
 # Not in the paper: the class defaults
 default:
@@ -42,9 +44,9 @@ CartPole-v1:
   gradient_steps: 128
   exploration_fraction: 0.16
   exploration_final_eps: 0.04
-  buffer_size: 100000  # open: RL Zoo's value
-  alpha: 0.5  # open
-  inner_steps: 1  # open
+  buffer_size: 10000  # open
+  alpha: 0.9  # open
+  inner_steps: 5  # open
   inner_decay: 0  # open
 
 MountainCar-v0:
@@ -64,10 +66,10 @@ MountainCar-v0:
   gradient_steps: 8
   exploration_fraction: 0.2
   exploration_final_eps: 0.07
-  buffer_size: 10000  # open: RL Zoo's value
-  alpha: 0.5  # open
-  inner_steps: 3  # open
-  inner_decay: 0  # open
+  buffer_size: 50000  # open
+  alpha: 0.2  # open
+  inner_steps: 5  # open
+  inner_decay: 1  # open
 
 LunarLander-v3:  # corrected: gymnasium has removed the table's -v2
   policy: MlpPolicy
@@ -109,6 +111,6 @@ Acrobot-v1:
   exploration_fraction: 0.12
   exploration_final_eps: 0.1
   buffer_size: 50000  # open: RL Zoo's value
-  alpha: 0.5  # open
+  alpha: 0.9  # open
   inner_steps: 1  # open
   inner_decay: 0  # open
