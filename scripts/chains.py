@@ -137,6 +137,7 @@ if __name__ == "__main__":
     left = [key for key in planned() if key not in done and re.search(args.only, " ".join(map(str, key)))]
     for record in joblib.Parallel(args.jobs, return_as="generator_unordered")(joblib.delayed(run)(*key) for key in left):
         result_files.append(RESULTS, record)
-    RESULTS.with_suffix(".md").write_text(report(), encoding="utf-8")
+    text = report()
+    print(text)
+    RESULTS.with_suffix(".md").write_text(text, encoding="utf-8")
     coverage_picture().savefig(RESULTS.with_suffix(".png"), dpi=90)
-    print(report())
