@@ -1,9 +1,8 @@
 """Coherent exploration and LKTD for Stable-Baselines3 and RL Zoo."""
 
 from sb3_coherent_lktd import envs
-from sb3_coherent_lktd.chains.dqn import CoherentDQN
-from sb3_coherent_lktd.chains.evaluation import evaluate_offline
-from sb3_coherent_lktd.chains.policies import CoherentDQNCnnPolicy, CoherentDQNMultiInputPolicy, CoherentDQNPolicy
+from sb3_coherent_lktd.agents.dqn import CoherentDQN
+from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNCnnPolicy, CoherentDQNMultiInputPolicy, CoherentDQNPolicy
 from sb3_coherent_lktd.coherent.a2c import CoherentA2C
 from sb3_coherent_lktd.coherent.policies import (
     CoherentActorCriticCnnPolicy,
@@ -28,6 +27,7 @@ from sb3_coherent_lktd.lktd.linear import GaussianKernelExtractor, PolynomialExt
 from sb3_coherent_lktd.lktd.optimizer import LKTD
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
 from sb3_coherent_lktd.lktd.sarsa import LKTDSARSA
+from sb3_coherent_lktd.offline.evaluation import evaluate_offline
 from sb3_coherent_lktd.posterior.callback import QEnsembleCallback
 from sb3_coherent_lktd.posterior.summary import PosteriorWarning, QPosterior
 from sb3_coherent_lktd.zoo.registration import register

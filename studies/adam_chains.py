@@ -5,8 +5,8 @@ from typing import Any
 import torch as th
 
 from sb3_coherent_lktd import CoherentDQNPolicy
-from sb3_coherent_lktd.chains.learner import Learner
 from sb3_coherent_lktd.core.jacobian import Linearization
+from sb3_coherent_lktd.critic.learner import Learner
 
 
 class AdamLearner(Learner):

@@ -6,8 +6,8 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from sb3_coherent_lktd.chains import evaluation
-from sb3_coherent_lktd.offline.algorithm import OfflineAlgorithm
+from sb3_coherent_lktd.offline import evaluation
+from sb3_coherent_lktd.offline.training import OfflineAlgorithm
 
 ROOT = Path(__file__).parents[1]
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_coherent_lktd.coherent.boldness import Boldness, bold_betas
+from sb3_coherent_lktd.common.boldness import Boldness, bold_betas
 from sb3_coherent_lktd.core import chain
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_coherent_lktd.coherent.boldness import bold_betas
 from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer
 from sb3_coherent_lktd.coherent.chains import weight_variance
 from sb3_coherent_lktd.coherent.distributions import COHERENT_FORMS, CoherentNormal
 from sb3_coherent_lktd.coherent.overrides import overridden, refuse_overrides
+from sb3_coherent_lktd.common.boldness import bold_betas
 from sb3_coherent_lktd.core.filter import Message
 
 #: The weight noise of a bold episode over that of a calm one

@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_coherent_lktd.common import checks, saving
+from sb3_coherent_lktd.common import checks, migrations, saving
 from sb3_coherent_lktd.common.settings import Settings
 
 SelfChecked = TypeVar("SelfChecked", bound="CheckedAlgorithm")
@@ -30,6 +30,7 @@ class CheckedAlgorithm(BaseAlgorithm):
         return self._saved_header.get("format_version", 0) if self._saved_header else None
 
     def _setup_model(self) -> None:
+        migrations.update_attributes(vars(self), self._loaded_format)
         self._read_settings()
         self.format_version = saving.FORMAT_VERSION
         super()._setup_model()  # type: ignore[safe-super]

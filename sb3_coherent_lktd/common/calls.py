@@ -1,6 +1,7 @@
 """Ways to watch or alter the calls of a network that leave it as it is for every other thread."""
 
 import contextlib
+import contextvars
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,16 @@ def hooked(modules: Iterable[nn.Module], hook: Callable[..., Any], prepend: bool
     finally:
         for handle in handles:
             handle.remove()
+
+
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give a context variable a value for a while."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 class WeakCall:

@@ -1,6 +1,5 @@
 """What the classes that extend DQN share."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -16,21 +15,21 @@ from sb3_coherent_lktd.common.masks import MaskedAlgorithm, masking, redraw_forb
 Prediction = tuple[np.ndarray, tuple[np.ndarray, ...] | None]
 
 
-def check_action_space(space: spaces.Space) -> None:
-    if not isinstance(space, spaces.Discrete) or space.start != 0:
-        checks.refuse("action_space", space, "Discrete and start at 0, because each action has its Q-value")
-
-
 class CheckedDQN(MaskedAlgorithm, DQN):
     """Action masks, one ε coin for each observation, and a way back to the stock class."""
 
     action_space: spaces.Discrete
 
-    @staticmethod
-    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+    @classmethod
+    def _check_action_space(cls, space: spaces.Space) -> None:
+        if not isinstance(space, spaces.Discrete) or space.start != 0:
+            checks.refuse("action_space", space, "Discrete and start at 0, because each action has its Q-value")
+
+    @classmethod
+    def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         """Every environment passes through here, and before SB3's assertion about its action space."""
         env = DQN._wrap_env(env, verbose, monitor_wrapper)
-        check_action_space(env.action_space)
+        cls._check_action_space(env.action_space)
         return env
 
     def predict(
@@ -49,9 +48,10 @@ class CheckedDQN(MaskedAlgorithm, DQN):
             actions, state = self._predict_without_epsilon(observation, state, episode_start, deterministic)
         if not deterministic and self.exploration_rate:
             actions = np.array(actions)
-            for index in np.flatnonzero(np.random.random_sample(actions.size) < self.exploration_rate):
-                actions.flat[index] = self.action_space.sample()
-        return redraw_forbidden(actions, action_masks, int(self.action_space.n)), state
+            rows = actions.reshape(-1, *self.action_space.shape)
+            for index in np.flatnonzero(np.random.random_sample(len(rows)) < self.exploration_rate):
+                rows[index] = self.action_space.sample()
+        return redraw_forbidden(actions, action_masks, self.action_space), state
 
     def _predict_without_epsilon(self, *arguments: Any) -> Prediction:
         return self.policy.predict(*arguments)
@@ -61,16 +61,4 @@ class CheckedDQN(MaskedAlgorithm, DQN):
         policy = next(stock for stock in (CnnPolicy, MultiInputPolicy, DQNPolicy) if isinstance(self.policy, stock))
         kept = "net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs", "normalize_images"
         arguments = {name: getattr(self.policy, name) for name in kept} | changes
-        plain = DQN(
-            policy,
-            self.env,  # type: ignore[arg-type]
-            buffer_size=self.buffer_size,
-            gamma=self.gamma,
-            policy_kwargs=copy.deepcopy(arguments),
-            device=self.device,
-            _init_setup_model=False,
-        )
-        plain.observation_space, plain.action_space, plain.n_envs = self.observation_space, self.action_space, self.n_envs
-        plain._setup_model()
-        plain.policy.set_training_mode(False)
-        return plain
+        return self._untrained(DQN, policy, arguments)

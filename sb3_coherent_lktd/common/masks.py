@@ -6,44 +6,52 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from sb3_coherent_lktd.common import replay
+from sb3_coherent_lktd.common import choices, replay
 from sb3_coherent_lktd.common.calls import hooked
 from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
 
 
-def read_masks(masks: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Return masks in the shape of some Q-values, (..., actions). One mask stands for a whole batch."""
-    array = np.asarray(masks)
-    if array.shape[-1:] != shape[-1:] or array.size not in (shape[-1], np.prod(shape)) or not np.isin(array, (0, 1)).all():
+def read_masks(masks: Any, shape: tuple[int, ...], sizes: list[int]) -> np.ndarray:
+    """Return masks in the shape of some Q-values, (..., options). One stands for a whole batch, and each may be a board.
+
+    :param sizes: The options in each dimension of the action.
+    """
+    array, rows = np.asarray(masks), int(np.prod(shape[:-1]))
+    fits = array.size == shape[-1] or (array.shape[:1] == (rows,) and array.size == rows * shape[-1])
+    if not (fits and np.isin(array, (0, 1)).all()):
         raise ValueError(f"`action_masks` must be true or false in the shape {tuple(shape)}, but got {array!r}.")
     array = array.astype(bool).reshape(-1, shape[-1])
-    if not array.any(1).all():
-        raise ValueError(f"`action_masks` allows no action in row {array.any(1).argmin()}.")
-    return np.broadcast_to(array, (int(np.prod(shape[:-1])), shape[-1])).reshape(shape)
+    if not (possible := choices.allows(array, sizes)).all():
+        raise ValueError(f"`action_masks` allows no action in row {possible.argmin()}.")
+    return np.broadcast_to(array, (rows, shape[-1])).reshape(shape)
 
 
-def masking(network: th.nn.Module, masks: Any) -> contextlib.AbstractContextManager[None]:
+def masking(network: Any, masks: Any) -> contextlib.AbstractContextManager[None]:
     """Give the forbidden actions a value of minus infinity, in this thread's calls of a Q-network."""
 
     def hook(network: Any, inputs: Any, values: th.Tensor) -> th.Tensor:
-        return values.masked_fill(th.as_tensor(~read_masks(masks, values.shape), device=values.device), -th.inf)
+        allowed = read_masks(masks, values.shape, choices.choice_sizes(network.action_space))
+        return values.masked_fill(th.as_tensor(~allowed, device=values.device), -th.inf)
 
     return contextlib.nullcontext() if masks is None else hooked([network], hook)
 
 
-def redraw_forbidden(actions: np.ndarray, masks: Any, count: int) -> np.ndarray:
-    """Replace each forbidden action by any allowed one, so that uniform draws stay uniform."""
+def redraw_forbidden(actions: np.ndarray, masks: Any, space: spaces.Space) -> np.ndarray:
+    """Replace each forbidden choice by any allowed one, so that uniform draws stay uniform."""
     if masks is None:
         return actions
-    actions = np.array(actions)
-    for index, mask in enumerate(read_masks(masks, (actions.size, count))):
-        if not mask[actions.flat[index]]:
-            actions.flat[index] = np.random.choice(np.flatnonzero(mask))
-    return actions
+    sizes = choices.choice_sizes(space)
+    rows = np.array(actions).reshape(-1, len(sizes))
+    for row, mask in zip(rows, read_masks(masks, (len(rows), sum(sizes)), sizes), strict=True):
+        for dimension, span in enumerate(choices.spans(sizes)):
+            if not mask[span][row[dimension]]:
+                row[dimension] = np.random.choice(np.flatnonzero(mask[span]))
+    return rows.reshape(np.shape(actions))
 
 
 def _offers_masks(env: VecEnv) -> bool:
@@ -75,7 +83,7 @@ class MaskedAlgorithm(CheckedOffPolicyAlgorithm):
         if (masks := self._action_masks()) is None:
             return super()._sample_action(*args, **kwargs)
         with masking(self.q_net, masks):
-            actions = redraw_forbidden(super()._sample_action(*args, **kwargs)[0], masks, self.q_net.action_space.n)
+            actions = redraw_forbidden(super()._sample_action(*args, **kwargs)[0], masks, self.action_space)
         return actions, actions
 
     def _store_transition(

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
@@ -15,6 +15,8 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 
 from sb3_coherent_lktd.common import checks, saving
 from sb3_coherent_lktd.common.algorithm import CheckedAlgorithm
+
+Stock = TypeVar("Stock", bound=OffPolicyAlgorithm)
 
 
 class _DeferredBuffer:
@@ -93,6 +95,15 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
         if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
             self.action_noise = self.action_noise.base_noise
         return super()._setup_learn(*args, **kwargs)
+
+    def _untrained(self, stock: type[Stock], policy: Any, policy_kwargs: dict[str, Any]) -> Stock:
+        """Return a model of a stock class for the same task, whether or not this one has an environment."""
+        arguments = {"buffer_size": self.buffer_size, "gamma": self.gamma, "policy_kwargs": copy.deepcopy(policy_kwargs)}
+        plain = stock(policy, self.env, device=self.device, _init_setup_model=False, **arguments)  # type: ignore[call-arg, arg-type]
+        plain.observation_space, plain.action_space, plain.n_envs = self.observation_space, self.action_space, self.n_envs
+        plain._setup_model()
+        plain.policy.set_training_mode(False)
+        return plain
 
     def save_replay_buffer(self, path: saving.ModelPath) -> None:
         """Save the replay buffer, as in SB3. If that fails, an earlier file at ``path`` is kept."""

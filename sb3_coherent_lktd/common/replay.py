@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_coherent_lktd.common.choices import choice_sizes
 
 #: The age in steps below which recent transitions are all about equally likely
 _FRESH = 30
@@ -29,6 +32,7 @@ class Outcome(NamedTuple):
 
 class Batch(NamedTuple):
     observations: PyTorchObs
+    #: (n, dimensions): whole numbers for choices, and a Box's scaled to [-1, 1]
     actions: np.ndarray
     #: A number for each transition, which is the same whenever it is drawn
     identities: np.ndarray
@@ -59,9 +63,9 @@ def is_plain(buffer: Any) -> bool:
 
 
 def next_masks(buffer: Any, create: bool = False) -> np.ndarray | None:
-    """Return the (steps, envs, actions) that are allowed after each transition. A row of ``False`` means unknown."""
+    """Return the (steps, envs, options) that are allowed after each transition. A row of ``False`` means unknown."""
     if create and not hasattr(buffer, "next_action_masks"):
-        buffer.next_action_masks = np.ones((buffer.buffer_size, buffer.n_envs, buffer.action_space.n), bool)
+        buffer.next_action_masks = np.ones((buffer.buffer_size, buffer.n_envs, sum(choice_sizes(buffer.action_space))), bool)
     return getattr(buffer, "next_action_masks", None)
 
 
@@ -78,7 +82,7 @@ def sample(
     :param recent: The share of them whose age is log-uniform, and not uniform.
     """
     if not is_plain(buffer):
-        return _from_samples(buffer.sample(size, env=env), gamma)
+        return _from_samples(buffer.sample(size, env=env), gamma, buffer.action_space)
     ages, envs = _draw(buffer, size, recent)
     # (size, steps): each transition and those after it, of which the first `available` belong together
     places, columns = (buffer.pos - 1 - ages[:, None] + np.arange(max(lengths))) % buffer.buffer_size, envs[:, None]
@@ -105,7 +109,7 @@ def sample(
         return Outcome(returns[index], ~terminal * gamma**steps, following, allowed, (last, envs))
 
     first, outcomes = places[:, 0], [outcome(np.minimum(available, most)) for most in lengths]
-    actions = buffer.actions[first, envs, 0].astype(np.int64)
+    actions = _typed(buffer.actions[first, envs], buffer.action_space)
     return Batch(read(buffer.observations, first), actions, first * buffer.n_envs + envs, dones[:, 0], outcomes)
 
 
@@ -122,16 +126,23 @@ def _draw(buffer: ReplayBuffer, size: int, recent: float) -> tuple[np.ndarray, n
     return ages, envs
 
 
-def _from_samples(samples: Any, gamma: float) -> Batch:
+def _typed(actions: np.ndarray, space: spaces.Space) -> np.ndarray:
+    return actions.astype(np.float32 if isinstance(space, spaces.Box) else np.int64, copy=False)
+
+
+def _from_samples(samples: Any, gamma: float, space: spaces.Space) -> Batch:
     """Such transitions are known by their contents alone, so equal ones count as one."""
-    actions, rewards, dones = (item.flatten().cpu().numpy() for item in (samples.actions, samples.rewards, samples.dones))
-    discounts = getattr(samples, "discounts", None)
+    rewards, dones = (item.flatten().cpu().numpy() for item in (samples.rewards, samples.dones))
+    actions, discounts = (
+        _typed(samples.actions.cpu().numpy().reshape(len(dones), -1), space),
+        getattr(samples, "discounts", None),
+    )
     discounts = (1 - dones) * (gamma if discounts is None else discounts.flatten().cpu().numpy())
-    identities = actions.astype(np.int64).tolist()
-    for item in samples.rewards, samples.observations, samples.next_observations:
+    identities = [0] * len(dones)
+    for item in samples.actions, samples.rewards, samples.observations, samples.next_observations:
         for part in item.values() if isinstance(item, dict) else [item]:
             identities = [
                 zlib.crc32(row.tobytes(), so_far) for row, so_far in zip(part.cpu().numpy(), identities, strict=True)
             ]
     outcome = Outcome(rewards, discounts, samples.next_observations)
-    return Batch(samples.observations, actions.astype(np.int64), np.array(identities), dones > 0, [outcome])
+    return Batch(samples.observations, actions, np.array(identities), dones > 0, [outcome])

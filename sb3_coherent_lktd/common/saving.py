@@ -13,8 +13,8 @@ from typing import Any
 
 from stable_baselines3.common.save_util import open_path
 
-#: Raise it when a release writes something that the last one would misread, and migrate the older formats on load.
-FORMAT_VERSION = 2
+#: Raise it when a release writes something that the last one would misread, and add to `migrations`.
+FORMAT_VERSION = 3
 
 ModelPath = str | pathlib.Path | io.BufferedIOBase
 

@@ -11,7 +11,7 @@ Conventions, for all of LKTD:
 
 import math
 from collections.abc import Container, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch as th
 from torch import Tensor
@@ -85,27 +85,35 @@ def augmented_step(
     return increments, offsets - gain * (offsets + noise.observations * (observation_variance * settings.temperature) ** 0.5)
 
 
-def relative_analysis(
-    linearization: Linearization, groups: Sequence[Sequence[Tensor]], shares: Sequence[float], damping: float
-) -> list[Tensor]:
-    """Return Algorithm 1's analysis with no forecast or noise, and with ε and R from the batch, so that it has no unit.
+def relative_step(
+    linearization: Linearization, layers: Sequence[tuple[Tensor, Tensor]], first_share: float, damping: float, gain: float
+) -> None:
+    """Move linear layers by ``gain`` times Algorithm 1's analysis, with no forecast or noise, and ε and R from the batch.
 
-    Each group of weights gets the ε that gives it its share of the trace of εJJᵀ, and R is ``damping`` times the mean
-    diagonal. A group's increment is its Jᵀ times the n factors that are returned for it. A large batch is cut as in
-    :func:`_analysis`.
+    So the step has no unit. Each layer gets the ε that gives it its share of the trace of εJJᵀ, and R is ``damping`` times
+    the mean diagonal. A large batch is cut as in :func:`_analysis`.
+
+    :param layers: Each matrix, (chains, outputs, inputs), and its bias. Each is used once.
+    :param first_share: That of the first layer. Every other has 1.
     """
     errors, jacobian = linearization
-    spans, factors = _spans(errors.shape[-1]), []
+    shares, spans = [first_share] + [1.0] * (len(layers) - 1), _spans(errors.shape[-1])
     for span in spans:
-        part = jacobian if len(spans) == 1 else jacobian.rows(span)
-        grams = th.stack([part.gram(dict.fromkeys(group, 1.0)) for group in groups])
-        traces = grams.diagonal(0, -2, -1).mean(-1, keepdim=True)
+        part, observed = (jacobian, errors) if len(spans) == 1 else (jacobian.rows(span), errors[:, span])
+        terms: list[Any] = [part.terms[matrix][0] for matrix, _ in layers]
+        grams = errors.new_empty(len(layers), *observed.shape, observed.shape[1])
+        for gram, (left, right) in zip(grams, terms, strict=True):
+            th.bmm(right, right.mT, out=gram).add_(1).mul_(th.bmm(left, left.mT))
+        traces = grams.diagonal(0, 2, 3).mean(2)
         traces = traces.maximum(MIN_TRACE * traces.amax(0))
-        step_sizes = (traces.new_tensor(shares).view(-1, *[1] * errors.dim()) / traces).nan_to_num_(posinf=0.0)
-        gram = grams.mul_(step_sizes[..., None]).sum(0)
-        gram.diagonal(0, -2, -1).add_(damping * sum(shares))
-        factors.append(step_sizes * th.linalg.solve_ex(gram, errors[..., span]).result)
-    return [*(factors[0] if len(spans) == 1 else th.cat(factors, -1) / len(spans))]
+        step_sizes = (traces.new_tensor(shares).unsqueeze(1) / traces).nan_to_num_(posinf=0.0)[..., None, None]
+        gram = grams.mul_(step_sizes).sum(0)
+        gram.diagonal(0, 1, 2).add_(damping * sum(shares))
+        factors = step_sizes * th.linalg.solve_ex(gram, observed.unsqueeze(2)).result.mul_(gain / len(spans))
+        for (matrix, bias), (left, right), factor in zip(layers, terms, factors, strict=True):
+            weighted = left * factor
+            matrix.baddbmm_(weighted.mT, right)
+            bias.add_(weighted.sum(1))
 
 
 def _spans(n: int) -> list[slice]:

@@ -24,7 +24,7 @@ from sb3_coherent_lktd.lktd.logs import ErrorScaleCheck
 from sb3_coherent_lktd.lktd.optimizer import LKTD
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
 from sb3_coherent_lktd.lktd.settings import SAMPLER
-from sb3_coherent_lktd.offline.algorithm import OfflineAlgorithm
+from sb3_coherent_lktd.offline.training import OfflineAlgorithm
 from sb3_coherent_lktd.posterior.algorithm import EnsembleAlgorithm
 
 SelfLKTDDQN = TypeVar("SelfLKTDDQN", bound="LKTDDQN")

@@ -51,7 +51,7 @@ def batches_at_once(buffer: Any, batch_size: int) -> int:
 def as_samples(batch: Batch, device: th.device) -> ReplayBufferSamples:
     """Return a batch with one outcome as SB3's buffers would."""
     (outcome,) = batch.outcomes
-    columns = batch.actions, outcome.rewards, outcome.discounts
+    columns = batch.actions[:, 0], outcome.rewards, outcome.discounts
     actions, rewards, discounts = (th.as_tensor(column, dtype=th.float32, device=device)[:, None] for column in columns)
     observations: list[Any] = [batch.observations, outcome.observations]
     return ReplayBufferSamples(observations[0], actions.long(), observations[1], (discounts == 0).float(), rewards, discounts)

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.common import checks, choices
 from sb3_coherent_lktd.common.masks import read_masks
 from sb3_coherent_lktd.posterior import summary
 from sb3_coherent_lktd.posterior.ensemble import Ensemble
@@ -18,7 +19,7 @@ class EnsemblePredictor:
     """Adds ``predict_q`` and ``ensemble_policy`` to a class that has the ensemble of a DQN."""
 
     ensemble: Ensemble
-    #: Whether the members are of different chains, and not the states of one
+    #: Whether the members are independent, and not the states of one chain
     _independent_members = False
 
     @property
@@ -37,9 +38,10 @@ class EnsemblePredictor:
         :param raw: Whether to apply the model's ``VecNormalize`` first.
         :param action_masks: True for the actions that are allowed. The others are worth minus infinity.
         """
-        level, samples = checks.between(0, 1)("level", level), self._q_samples(observation, raw)
-        masks = None if action_masks is None else read_masks(action_masks, samples.shape[1:])
-        result = summary.summarize(samples, level, masks, self._independent_members)
+        level, samples = checks.between(0, 1)("level", level), self._q_samples(observation, raw, action_masks)
+        sizes = choices.choice_sizes(self._dqn.action_space)
+        masks = None if action_masks is None else read_masks(action_masks, samples.shape[1:], sizes)
+        result = summary.summarize(samples, level, masks, self._independent_members, sizes)
         if not self._independent_members:
             summary.warn_if_unreliable(result, stacklevel=2, misfit=self.ensemble.misfit)
         return result
@@ -52,34 +54,38 @@ class EnsemblePredictor:
         """
         return EnsemblePolicy(self, checks.choice("mean", "vote", "lower")("rule", rule))
 
-    def _member_values(self, observations: PyTorchObs) -> np.ndarray:
-        """Return (members, batch, actions)."""
+    def _member_values(self, observations: PyTorchObs, action_masks: Any = None) -> np.ndarray:
+        """Return (members, batch, actions). The masks matter only where an action has several dimensions."""
         if not self.ensemble:
             remedy = f"One is kept every {self.ensemble.interval} updates, so train first" if self.ensemble.size else None
             raise ValueError(f"The ensemble has no members. {remedy or 'Train with an `ensemble_size` above 0'}.")
         return self.ensemble.outputs(observations, spaces.flatdim(self._dqn.observation_space))
 
-    def _q_samples(self, observation: Any, raw: bool = False) -> np.ndarray:
+    def _q_samples(self, observation: Any, raw: bool = False, action_masks: Any = None) -> np.ndarray:
         if not (self._independent_members or hasattr(self, "ensemble")):
             raise ValueError("There is no ensemble yet. Pass this callback to `learn` first.")
-        if isinstance(observation, tuple) and isinstance(observation[-1], dict):
-            raise ValueError("This looks like the (observation, info) pair that `reset` returns. Pass the observation alone.")
-        if checks.flag("raw", raw):
-            observation = self._normalized(observation)
-        tensor, batched = self._dqn.policy.obs_to_tensor(observation)
-        parts = tensor.values() if isinstance(tensor, dict) else [tensor]
-        if not all(part.isfinite().all() for part in parts):
-            raise ValueError("`observation` holds a NaN or an infinity.")
-        samples = self._member_values(tensor)
+        tensor, batched = read_observation(self._dqn, observation, raw)
+        samples = self._member_values(tensor, action_masks)
         return samples if batched else samples[:, 0]
 
-    def _normalized(self, observation: Any) -> Observation:
-        normalizer = self._dqn.get_vec_normalize_env()
-        if normalizer is None:
+
+def read_observation(model: BaseAlgorithm, observation: Any, raw: bool) -> tuple[PyTorchObs, bool]:
+    """Return a batch of tensors, and whether a batch was given.
+
+    :param raw: Whether to apply the model's ``VecNormalize`` first.
+    """
+    if isinstance(observation, tuple) and isinstance(observation[-1], dict):
+        raise ValueError("This looks like the (observation, info) pair that `reset` returns. Pass the observation alone.")
+    if checks.flag("raw", raw):
+        if (normalizer := model.get_vec_normalize_env()) is None:
             raise ValueError(
                 "`raw=True` needs the model's environment to have its VecNormalize. Pass it to `load` or `set_env`."
             )
-        return normalizer.normalize_obs(observation if isinstance(observation, dict) else np.asarray(observation))
+        observation = normalizer.normalize_obs(observation if isinstance(observation, dict) else np.asarray(observation))
+    tensor, batched = model.policy.obs_to_tensor(observation)
+    if not all(part.isfinite().all() for part in (tensor.values() if isinstance(tensor, dict) else [tensor])):
+        raise ValueError("`observation` holds a NaN or an infinity.")
+    return tensor, batched
 
 
 class EnsemblePolicy:
@@ -96,14 +102,16 @@ class EnsemblePolicy:
         deterministic: bool = True,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        samples = self.source._q_samples(observation)
-        allowed = True if action_masks is None else read_masks(action_masks, samples.shape[1:])
+        samples, space = self.source._q_samples(observation, action_masks=action_masks), self.source._dqn.action_space
+        sizes = choices.choice_sizes(space)
+        allowed = True if action_masks is None else read_masks(action_masks, samples.shape[1:], sizes)
         if self.rule == "vote":
-            scores = summary.vote_shares(np.where(allowed, samples, -np.inf))
+            masked = np.where(allowed, samples, -np.inf)
+            scores = np.concatenate([summary.vote_shares(masked[..., span]) for span in choices.spans(sizes)], -1)
+        elif self.rule == "mean":
+            scores = samples.mean(0)
         else:
-            scores = (
-                samples.mean(0)
-                if self.rule == "mean"
-                else summary.interval(samples, 0.95, self.source._independent_members)[0]
-            )
-        return np.asarray(np.where(allowed, scores, -np.inf).argmax(-1)), state
+            scores = summary.interval(samples, 0.95, self.source._independent_members)[0]
+        scores = np.where(allowed, scores, -np.inf)
+        actions = np.stack([scores[..., span].argmax(-1) for span in choices.spans(sizes)], -1)
+        return actions if space.shape else actions[..., 0], state

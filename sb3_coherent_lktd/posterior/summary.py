@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy import special
 
+from sb3_coherent_lktd.common import choices
+
 #: The split R̂ above which the chain counts as drifting: the halves' means then lie about one standard deviation apart.
 MAX_SPLIT_RHAT = 1.25
 #: The TD errors over σ, above which the sampler's model of them is wrong. A swap's defaults and Huber loss allow at most 5.
@@ -36,7 +38,7 @@ class QPosterior:
     level: float
     #: How many independent samples the members are worth, at these observations
     effective_size: float
-    #: 1 if the older and the newer half of the members agree, and more if not. NaN for independent chains.
+    #: 1 if the older and the newer half of the members agree, and more if not. NaN for independent members.
     split_rhat: float
     #: What each action is expected to lose against the best, over the members. Its minimum is what is at stake.
     regret: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -56,11 +58,18 @@ def interval(samples: np.ndarray, level: float, independent: bool) -> tuple[np.n
     return lower, upper
 
 
-def summarize(samples: np.ndarray, level: float, masks: np.ndarray | None = None, independent: bool = False) -> QPosterior:
+def summarize(
+    samples: np.ndarray,
+    level: float,
+    masks: np.ndarray | None = None,
+    independent: bool = False,
+    sizes: list[int] | None = None,
+) -> QPosterior:
     """Summarize samples of shape (members, batch, actions) or (members, actions), a few observations at a time.
 
     :param masks: In the shape of one member. A forbidden action is worth minus infinity.
-    :param independent: Whether the members are of different chains, and not the states of one.
+    :param independent: Whether the members are independent, and not the states of one chain.
+    :param sizes: The options in each dimension of the action, if it has several. Each has its own votes and regrets.
     """
     batched = samples.reshape(len(samples), -1, samples.shape[-1])
     allowed = np.broadcast_to(True if masks is None else masks, samples.shape[1:]).reshape(batched.shape[1:])
@@ -70,8 +79,10 @@ def summarize(samples: np.ndarray, level: float, masks: np.ndarray | None = None
         part, span = batched[:, start : start + rows].astype(np.float64), slice(start, start + rows)
         masked = np.where(allowed[span], part, -np.inf)
         fields[:3, span] = np.where(allowed[span], [part.mean(0), *interval(part, level, independent)], -np.inf)
-        regret = (masked.max(-1, keepdims=True) - masked).mean(0)
-        fields[3:, span] = part.std(0, ddof=int(independent)) * allowed[span], vote_shares(masked), regret
+        fields[3, span] = part.std(0, ddof=int(independent)) * allowed[span]
+        for options in choices.spans(sizes or [samples.shape[-1]]):
+            rivals = masked[..., options]
+            fields[4:, span, options] = vote_shares(rivals), (rivals.max(-1, keepdims=True) - rivals).mean(0)
     worth, rhat = float(len(samples)), math.nan
     if not independent:
         series = batched[:, :: math.ceil(batched.shape[1] / _DIAGNOSED_OBSERVATIONS) or 1].reshape(len(samples), -1)

@@ -9,7 +9,7 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_coherent_lktd.chains.dqn import CoherentDQN
+from sb3_coherent_lktd.agents.dqn import CoherentDQN
 from sb3_coherent_lktd.coherent.a2c import CoherentA2C
 from sb3_coherent_lktd.coherent.ppo import CoherentPPO
 from sb3_coherent_lktd.coherent.sac import CoherentSAC

@@ -9,7 +9,7 @@ from scipy import stats
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_coherent_lktd import CoherentA2C, CoherentPPO
-from sb3_coherent_lktd.coherent import boldness
+from sb3_coherent_lktd.common import boldness
 from tests import oracle
 from tests.helpers import Call, Rollouts, ToyEnv, make, saved
 

@@ -13,8 +13,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_coherent_lktd import LKTDDQN, LKTDSARSA, CoherentDQN
 from sb3_coherent_lktd.common.checks import StorageLimitError
 from studies.known_tasks import random_log
-from tests.chains.helpers import make
-from tests.chains.test_dqn import CASES
+from tests.agents.helpers import make
+from tests.agents.test_dqn import CASES
 from tests.helpers import ToyEnv, saved, toy_envs, weights
 
 LOG = random_log(gym.make("CartPole-v1", max_episode_steps=15), 100, seed=0)

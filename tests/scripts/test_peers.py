@@ -46,8 +46,8 @@ def test_the_adam_ensemble_takes_adams_steps():
     ours, twin = learner.moving.q_net, copy.deepcopy(learner.moving.q_net)
     adam, inputs, targets = th.optim.Adam(twin.parameters(), 1e-3), th.randn(3, 8, 4), th.randn(3, 8)
     for _ in range(3):
-        values, jacobian_of = ours.linearize(inputs)
-        learner.step(Linearization(targets - values[..., 0], jacobian_of(th.eye(2)[0].expand(3, 8, 2))))
+        trace = ours.trace(inputs)
+        learner.step(Linearization(targets - trace.outputs[..., 0], trace.jacobian(th.eye(2)[0].expand(3, 8, 2))))
         adam.zero_grad()
         ((targets - twin(inputs)[..., 0]).square().mean(1).sum() / 2).backward()
         adam.step()

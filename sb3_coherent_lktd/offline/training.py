@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_coherent_lktd.common import checks, saving
 from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm, deal_out
-from sb3_coherent_lktd.offline import log, sources
+from sb3_coherent_lktd.offline import dataset, sources
 
 SelfOffline = TypeVar("SelfOffline", bound="OfflineAlgorithm")
 
@@ -38,6 +38,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
     """It comes before the SB3 algorithm in a class's bases."""
 
     max_storage_mb: Any
+    _check_action_space: Any
     #: Whether ``learn_offline`` is running
     _is_offline = False
     #: Whether the observation space is only what a log showed, so that an environment's may take its place
@@ -53,12 +54,13 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         observation_space: Any,
         action_space: Any,
         kwargs: dict[str, Any],
-    ) -> tuple[SelfOffline, log.Log]:
+    ) -> tuple[SelfOffline, dataset.Dataset]:
         arguments: dict[str, Any] = {"learning_starts": 0} | kwargs | {"env": None, "_init_setup_model": False}
         model = cls(policy, **arguments)
         source = sources.read(data, model.max_storage_mb)
-        logged = log.read(source, observation_space, action_space, model.max_storage_mb)
+        logged = dataset.read(source, observation_space, action_space, model.max_storage_mb)
         model.observation_space, model.action_space, model.n_envs = logged.observation_space, logged.action_space, 1
+        model._check_action_space(model.action_space)
         model._space_is_guessed = observation_space is None and source.observation_space is None
         if policy == "MlpPolicy" and isinstance(model.observation_space, spaces.Dict):
             model.policy_class = model.policy_aliases["MultiInputPolicy"]
@@ -74,9 +76,9 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         :param data: An SB3 replay buffer or the path of a saved one, a Minari dataset, or a mapping of arrays.
         """
         source = sources.read(data, self.max_storage_mb)
-        self._add_log(log.read(source, self.observation_space, self.action_space, self.max_storage_mb))
+        self._add_log(dataset.read(source, self.observation_space, self.action_space, self.max_storage_mb))
 
-    def _add_log(self, logged: log.Log) -> None:
+    def _add_log(self, logged: dataset.Dataset) -> None:
         buffer = self.replay_buffer
         assert buffer is not None
         if type(buffer).add not in (ReplayBuffer.add, DictReplayBuffer.add):
@@ -90,7 +92,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
             self.buffer_size = max(self.buffer_size, total)
             earlier, buffer = buffer, self._make_replay_buffer(self.buffer_size, n_envs=1)
             if earlier.size():
-                log.read(sources.from_buffer(earlier), None, None, np.inf).append_to(buffer)
+                dataset.read(sources.from_buffer(earlier), None, None, np.inf).append_to(buffer)
         for part in [logged] + [logged.last()] * repeats:
             part.append_to(buffer)
         self.replay_buffer = buffer if self.n_envs == 1 else deal_out(buffer, self.n_envs)

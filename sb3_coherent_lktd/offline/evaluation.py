@@ -1,4 +1,4 @@
-"""A policy's discounted return from logged data, with an interval: fitted Q evaluation by an ensemble of chains."""
+"""A policy's discounted return from logged data, with an interval: fitted Q evaluation by an ensemble of members."""
 
 import functools
 import warnings
@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 
-from sb3_coherent_lktd.chains.dqn import CoherentDQN
-from sb3_coherent_lktd.chains.units import horizon
-from sb3_coherent_lktd.chains.walks import MAX_ROWS, Walks, walk
+from sb3_coherent_lktd.agents.dqn import CoherentDQN
 from sb3_coherent_lktd.common import checks, replay
+from sb3_coherent_lktd.critic.targets import FixedPolicy, Rule
+from sb3_coherent_lktd.critic.units import horizon
 from sb3_coherent_lktd.offline import columns, sources
-from sb3_coherent_lktd.offline.asking import in_space, masks_at, policy_actions
-from sb3_coherent_lktd.offline.log import Log
+from sb3_coherent_lktd.offline.dataset import Dataset
+from sb3_coherent_lktd.offline.queries import in_space, masks_at, policy_actions
+from sb3_coherent_lktd.offline.support import MAX_ROWS, Walks, walk
 from sb3_coherent_lktd.posterior.summary import PosteriorWarning, student_interval
 
 #: The default updates: so many for each step of the horizon, within limits
@@ -31,9 +33,25 @@ class PolicyValue:
     std: float
     lower: float
     upper: float
-    #: One estimate for each chain
+    #: One estimate for each member
     samples: np.ndarray
     level: float
+
+
+class _Evaluator(CoherentDQN):
+    """Learns the values of another policy, from a buffer that holds one log."""
+
+    #: What that policy does after each row
+    next_actions: np.ndarray
+
+    @classmethod
+    def _check_action_space(cls, space: spaces.Space) -> None:
+        if not isinstance(space, spaces.Discrete):
+            checks.refuse("action_space", space, "Discrete, for `evaluate_offline`")
+
+    def _target_rule(self, batch: replay.Batch) -> Rule:
+        assert batch.outcomes[0].places is not None
+        return FixedPolicy(th.as_tensor(self.next_actions[batch.outcomes[0].places[0], None], device=self.device))
 
 
 def evaluate_offline(
@@ -64,21 +82,18 @@ def evaluate_offline(
         checks.refuse("n_steps", kwargs["n_steps"], "1, as longer returns would value the policy that made the log")
     owner = getattr(policy, "source", policy)  # A model knows the actions and states that a log may lack.
     given = [kwargs.pop(name, getattr(owner, name, None)) for name in ("observation_space", "action_space")]
-    model, log = CoherentDQN._from_data(data, "MlpPolicy", given[0], given[1], kwargs | {"gamma": gamma, "seed": seed})
+    model, log = _Evaluator._from_data(data, "MlpPolicy", given[0], given[1], kwargs | {"gamma": gamma, "seed": seed})
 
     starts, ask = _starts(log, start_observations), functools.partial(policy_actions, policy, log)
     first_actions, next_actions = ask(starts, masks_at(log, starts)), ask(log.next_observations, log.next_masks)
     count = int(max(first_actions.max(), next_actions.max())) + 1
-    if count > log.action_space.n:  # The log alone did not show that there are more actions.
+    if count > model.action_space.n:  # The log alone did not show that there are more actions.
         if given[1] is not None or log.next_masks is not None:
             raise ValueError(f"`policy` takes the action {count - 1}, which is not in {log.action_space}.")
         kwargs |= {"observation_space": given[0], "action_space": spaces.Discrete(count)}
         arguments = {"gamma": gamma, "start_observations": start_observations, "level": level, "n_updates": n_updates}
         return evaluate_offline(policy, data, seed=seed, **arguments | kwargs)
-    # A target takes the best action that is allowed, so allowing only the policy's own turns learning into evaluation.
-    allowed = next_actions[:, None] == np.arange(log.action_space.n)
-    known = True if log.next_masks is None else log.next_masks.any(1, keepdims=True)
-    replay.next_masks(model.replay_buffer, create=True)[: len(log), 0] = allowed & known  # type: ignore[index]
+    model.next_actions = next_actions
 
     steps = horizon(gamma * (1 - log.terminations.mean()))
     n_updates = n_updates or min(max(round(UPDATES_PER_STEP * steps), MIN_UPDATES), MAX_UPDATES)
@@ -94,7 +109,7 @@ def evaluate_offline(
     return PolicyValue(samples.mean().item(), samples.std(ddof=1).item(), lower.item(), upper.item(), samples, level)
 
 
-def _starts(log: Log, given: Any) -> Any:
+def _starts(log: Dataset, given: Any) -> Any:
     if given is None:
         if not len(log.starts):
             raise ValueError(
@@ -120,31 +135,31 @@ def _starts(log: Log, given: Any) -> Any:
 
 
 def _values(model: CoherentDQN, observations: Any, actions: np.ndarray) -> np.ndarray:
-    """Return the (chains, n) values of some actions."""
+    """Return the (members, n) values of some actions."""
     return model._q_samples(in_space(observations, model.observation_space))[:, np.arange(len(actions)), actions].astype(float)
 
 
 def _weights(model: CoherentDQN, rows: np.ndarray) -> np.ndarray:
-    """Return (chains, n): each chain counts its own half of the rows twice."""
+    """Return (members, n): each member counts its own half of the rows twice."""
     return 2.0 * model.policy.learner.owners(rows).cpu().numpy()
 
 
-def _missed(model: CoherentDQN, log: Log, next_actions: np.ndarray, walks: Walks) -> np.ndarray | float:
-    """Return each chain's discounted sum of TD errors along the policy's way, which is what its value lacks.
+def _missed(model: CoherentDQN, log: Dataset, next_actions: np.ndarray, walks: Walks) -> np.ndarray | float:
+    """Return each member's discounted sum of TD errors along the policy's way, which is what its value lacks.
 
-    All chains fit worst where the log is thin, and the policy may spend its time just there. Their spread does not show that.
+    All members fit worst where the log is thin, and the policy may spend its time just there. Their spread does not show that.
     """
     rows = walks.rows
     if not len(rows):
         return 0.0
     following = _values(model, replay.rows(log.next_observations, rows), next_actions[rows])
     targets = log.rewards[rows] + model.gamma * ~log.terminations[rows] * following
-    errors = targets - _values(model, replay.rows(log.observations, rows), log.actions[rows])
+    errors = targets - _values(model, replay.rows(log.observations, rows), log.actions[rows, 0])
     return (_weights(model, rows) * errors) @ walks.visits
 
 
 def _widened(samples: np.ndarray, std: float) -> np.ndarray:
-    """Add an independent doubt to the chains' spread."""
+    """Add an independent doubt to the members' spread."""
     deviations = samples - samples.mean()
     return samples.mean() + deviations * np.sqrt(1 + std**2 / (deviations.var(ddof=1) or 1))
 

@@ -10,14 +10,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_coherent_lktd.common import replay
 from sb3_coherent_lktd.offline import columns
-from sb3_coherent_lktd.offline.log import Log
+from sb3_coherent_lktd.offline.dataset import Dataset
 
 _CHUNK = 1024
 #: The rows that are searched for an observation's mask
 _SEARCHED = 20_000
 
 
-def policy_actions(policy: Any, log: Log, observations: Any, masks: np.ndarray | None) -> np.ndarray:
+def policy_actions(policy: Any, log: Dataset, observations: Any, masks: np.ndarray | None) -> np.ndarray:
     """A model gets the observations through its ``VecNormalize``, and any other policy gets them as they were logged."""
     model, parts = getattr(policy, "source", policy), []
     takes_masks = masks is not None and "action_masks" in inspect.signature(policy.predict).parameters
@@ -48,7 +48,7 @@ def _as_logged(batch: np.ndarray, example: np.ndarray) -> np.ndarray:
     return batch.astype(example.dtype) if example.dtype.kind in "iu" else batch
 
 
-def masks_at(log: Log, observations: Any) -> np.ndarray | None:
+def masks_at(log: Dataset, observations: Any) -> np.ndarray | None:
     """Return the masks that the log shows at some observations. A row of ``False`` is one that it does not show."""
     if log.next_masks is None:
         return None
@@ -62,7 +62,7 @@ def masks_at(log: Log, observations: Any) -> np.ndarray | None:
     if log.masks is not None:
         rows = np.union1d(log.starts, np.arange(min(len(log), _SEARCHED)))
         known |= zip(keys(replay.rows(log.observations, rows)), log.masks[rows], strict=True)
-    masks = np.array([known.get(key, np.zeros(log.action_space.n, bool)) for key in keys(observations)])
+    masks = np.array([known.get(key, np.zeros_like(log.next_masks[0])) for key in keys(observations)])
     if not masks.any(1).all():
         warnings.warn("The data does not show every start's action mask, so all actions count as allowed there.", stacklevel=3)
     return masks

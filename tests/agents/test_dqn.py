@@ -19,7 +19,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_coherent_lktd import LKTDDQN, LKTDSARSA, CoherentDQN, CoherentDQNPolicy, envs
 from sb3_coherent_lktd.posterior import plots
 from studies.known_tasks import RareReward
-from tests.chains.helpers import Masked, make
+from tests.agents.helpers import Masked, make
 from tests.helpers import Call, Extractor, ToyEnv, passing_on, saved, toy_envs, weights
 
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
@@ -52,7 +52,7 @@ def test_it_trains_saves_resumes_and_converts(case):
     assert not any(old.equal(new) for old, new in zip(before, learned, strict=True))
     q, loaded = model.predict_q(observations), CoherentDQN.load(saved(model), model.get_env())
     np.testing.assert_array_equal(loaded.predict_q(observations).samples, q.samples)
-    assert q.samples.shape == (4, 2, 3) and loaded.policy.learner.progress.updates == model.policy.learner.progress.updates
+    assert q.samples.shape == (4, 2, 3) and loaded.policy.learner.updates == model.policy.learner.updates
     np.testing.assert_array_equal(model.predict(observations, deterministic=True)[0], q.mean.argmax(1))
     plain = DQN.load(saved(model.to_plain()))
     plain.policy.eval()
@@ -103,7 +103,7 @@ def test_the_units_of_rewards_and_observations_do_not_matter():
         np.testing.assert_allclose(train(*units), expected, atol=0.02 * np.abs(expected).max())
 
 
-def test_state_carries_the_chain():
+def test_state_carries_the_member():
     model = make().learn(40)
     samples, (actions, state) = model.predict_q(OBSERVATIONS).samples, model.predict(OBSERVATIONS)
     np.testing.assert_array_equal(actions, samples[state[0], range(50)].argmax(1))
@@ -114,9 +114,9 @@ def test_state_carries_the_chain():
     assert (model.predict(OBSERVATIONS, state)[1][0] != state[0]).all()
 
 
-def test_an_environment_keeps_its_chain_for_an_episode():
+def test_an_environment_keeps_its_member_for_an_episode():
     seen = []
-    make(toy_envs(5, 5, action_space=spaces.Discrete(3))).learn(120, Call(step=lambda it: seen.append(it.model._chains)))
+    make(toy_envs(5, 5, action_space=spaces.Discrete(3))).learn(120, Call(step=lambda it: seen.append(it.model._members)))
     episodes = np.reshape(seen, (12, 5, 2))
     assert (episodes == episodes[:, :1]).all() and len({*episodes[:, 0, 0]}) > 2
 
@@ -137,7 +137,7 @@ def test_a_config_for_dqn_keeps_its_epsilon_and_gets_one_warning():
 @pytest.mark.parametrize(("n_steps", "discounts"), [(None, [0.99, 0.99**5]), (1, [0.99]), (3, [0.99**3])])
 def test_n_steps(n_steps, discounts):
     model = make(ToyEnv(action_space=spaces.Discrete(3), length=500), n_steps=n_steps).learn(100)
-    assert CoherentDQN.load(saved(make()), n_steps=n_steps)._mixes_steps == (n_steps is None)
+    assert CoherentDQN.load(saved(make()), n_steps=n_steps)._chooses_steps == (n_steps is None)
     assert [np.median(item.discounts) for item in model._sample_batch(99).outcomes] == pytest.approx(discounts)
 
 
@@ -158,7 +158,7 @@ def test_bad_arguments_are_named(kwargs, message):
         make(**kwargs)
 
 
-def test_a_seed_repeats_and_the_logs_show_the_chains():
+def test_a_seed_repeats_and_the_logs_show_the_members():
     first, second = (make(n_chains="4").learn(40) for _ in range(2))
     assert weights(first).equal(weights(second))
     assert min(first.logger.name_to_value[f"train/{name}"] for name in ("gain", "chain_std", "loss", "return_size")) > 0
@@ -238,7 +238,16 @@ def test_an_attribute_named_action_masks_is_no_method():
     assert make(env, cls=LKTDDQN).learn(8).num_timesteps == 8
 
 
-def test_the_plots_show_the_chains():
+def test_the_plots_show_the_members():
     model = make().learn(40)
     shares = plots.plot_vote_map(model, cells=4).axes[0].images[0].get_array()
     np.testing.assert_array_equal(shares.ravel(), plots.predict_grid(model, 4)[0].votes[:, 0])
+
+
+def test_a_warm_start_through_the_q_network_lasts():
+    trained, fresh = (make(RareReward(), gamma=0.5, train_freq=1, seed=seed) for seed in range(2))
+    observations = trained.learn(200).replay_buffer.observations[:50, 0]
+    trained.q_net.q_net.layers()[-1][1].data += 50  # Nothing but the warm start could give such values.
+    fresh.q_net.load_state_dict(trained.q_net.state_dict())
+    assert fresh.learn(21)._n_updates == 1
+    np.testing.assert_allclose(fresh.predict_q(observations).mean, trained.predict_q(observations).mean, rtol=0.2)

@@ -9,13 +9,13 @@ from sb3_coherent_lktd.common.settings import Settings, setting
 
 def _two_or_more(name: str, value: Any) -> int:
     if (count := checks.count(name, value)) < 2:
-        checks.refuse(name, value, "2 or more, as one chain has no spread")
+        checks.refuse(name, value, "2 or more, as one member has no spread")
     return count
 
 
 @dataclass
-class ChainSettings(Settings):
-    """See :class:`CoherentDQN`."""
+class EnsembleSettings(Settings):
+    """See :class:`CoherentDQN`, whose defaults these are."""
 
     n_chains: int = setting(10, _two_or_more)
     beta: float = setting(0.0, checks.fraction)

@@ -7,14 +7,14 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_coherent_lktd import evaluate_offline
-from sb3_coherent_lktd.offline import asking, log, sources
+from sb3_coherent_lktd.offline import dataset, queries, sources
 from studies.known_tasks import random_log
-from tests.chains.helpers import Masked, make
+from tests.agents.helpers import Masked, make
 from tests.helpers import ToyEnv, toy_envs
 
 
 def read(data):
-    return log.read(sources.read(data, 100), None, None, 100)
+    return dataset.read(sources.read(data, 100), None, None, 100)
 
 
 def test_a_model_gets_normalized_observations():
@@ -22,20 +22,20 @@ def test_a_model_gets_normalized_observations():
     model = make(env).learn(60)
     logged = read(model.replay_buffer)
     expected = model.predict(env.normalize_obs(logged.observations), deterministic=True)[0]
-    np.testing.assert_array_equal(asking.policy_actions(model, logged, logged.observations, None), expected)
+    np.testing.assert_array_equal(queries.policy_actions(model, logged, logged.observations, None), expected)
 
 
 @pytest.mark.parametrize("space", [spaces.Box(0, 255, (8, 8, 3), np.uint8), spaces.MultiDiscrete([3, 4])])
 def test_a_rule_gets_observations_as_they_were_logged(space):
     data, seen = random_log(ToyEnv(space, spaces.Discrete(2)), 9, 0), []
     rule, logged = SimpleNamespace(predict=lambda batch, **_: (seen.append(batch) or np.zeros(9), None)), read(data)
-    asking.policy_actions(rule, logged, logged.observations, None)
+    queries.policy_actions(rule, logged, logged.observations, None)
     np.testing.assert_array_equal(seen[0], data["observations"], strict=True)
 
 
 def test_a_starts_mask_comes_from_rows_with_its_observation():
     logged = read(make(Masked()).learn(20).replay_buffer)
-    assert asking.masks_at(logged, np.array([[1], [0]])).tolist() == [[True, True, False], [True] * 3]
+    assert queries.masks_at(logged, np.array([[1], [0]])).tolist() == [[True, True, False], [True] * 3]
 
 
 @pytest.mark.filterwarnings("ignore::sb3_coherent_lktd.PosteriorWarning")

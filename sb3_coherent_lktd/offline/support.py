@@ -6,10 +6,10 @@ import numpy as np
 import torch as th
 from torch import Tensor
 
-from sb3_coherent_lktd.chains.network import ChainNetwork
-from sb3_coherent_lktd.chains.units import horizon
 from sb3_coherent_lktd.common import replay
-from sb3_coherent_lktd.offline.log import Log
+from sb3_coherent_lktd.critic.network import Ensemble
+from sb3_coherent_lktd.critic.units import horizon
+from sb3_coherent_lktd.offline.dataset import Dataset
 
 #: The walks that go together, and the most steps of one
 WALKS, MAX_STEPS = 200, 300
@@ -36,7 +36,7 @@ class Walks(NamedTuple):
 
 @th.no_grad()
 def walk(
-    network: ChainNetwork, log: Log, next_actions: np.ndarray, starts: object, first_actions: np.ndarray, gamma: float
+    network: Ensemble, log: Dataset, next_actions: np.ndarray, starts: object, first_actions: np.ndarray, gamma: float
 ) -> Walks:
     """Follow a policy, which takes ``first_actions`` at ``starts`` and ``next_actions`` after each row of the log.
 
@@ -52,11 +52,13 @@ def walk(
     rows = np.random.permutation(len(log))
     if log.next_masks is not None:  # Where the mask is unknown, so is the policy's next action.
         rows = rows[log.next_masks[rows].any(1)]
-    if not len(rows := rows[: min(MAX_ROWS, max(MAX_NUMBERS // network.features_dim, 1000))]):
+    if not len(rows := rows[: min(MAX_ROWS, max(MAX_NUMBERS // network.features_extractor.features_dim, 1000))]):
         return Walks(rows, np.zeros(0), 1.0)
     logged, following = inputs(log.observations, rows), inputs(log.next_observations, rows)
-    taken, chosen, ends = (th.as_tensor(array[rows], device=device) for array in (log.actions, next_actions, log.terminations))
-    neighbours = min(NEIGHBOURS_PER_ACTION * int(log.action_space.n), len(rows))
+    taken, chosen, ends = (
+        th.as_tensor(array[rows], device=device) for array in (log.actions[:, 0], next_actions, log.terminations)
+    )
+    neighbours = min(NEIGHBOURS_PER_ACTION * network.encoding.outputs, len(rows))
     visits, unseen, walks, steps = logged.new_zeros(len(rows)), 0.0, 0, 0
     while steps < STEPS_PER_ROW * len(rows):
         first, walks = np.random.randint(len(first_actions), size=WALKS), walks + WALKS

@@ -1,5 +1,6 @@
 """The scales of a task's observations and returns, from the batches that are replayed."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -62,9 +63,23 @@ class Units(nn.Module):
         self.register_buffer("shift", th.zeros(features))
         self.register_buffer("factor", th.ones(features))
         self.register_buffer("return_size", th.ones(()))
+        #: How many batches it has seen
+        self.batches, self.rewards = 0, RewardMoments()
+
+    def get_extra_state(self) -> Tensor:
+        return th.tensor([self.batches, *dataclasses.astuple(self.rewards)], dtype=th.float32)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.batches, self.rewards = int(state[0]), RewardMoments(*state[1:].tolist())
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.shift) * self.factor
+
+    def folded(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the first layer that does to features what a given one does to inputs. Further inputs may follow those."""
+        ours, others = weight.tensor_split([len(self.factor)], -1)
+        ours = ours * self.factor
+        return th.cat([ours, others], -1), bias - ours @ self.shift
 
     def follow(self, features: Tensor, weight: float, pooled: bool) -> None:
         """Mix a batch into the moments.

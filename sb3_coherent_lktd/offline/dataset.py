@@ -8,8 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_coherent_lktd.common import replay
-from sb3_coherent_lktd.common.dqn import check_action_space
+from sb3_coherent_lktd.common import choices, replay
 from sb3_coherent_lktd.offline import columns, sources
 
 #: A log counts as shuffled if more than this share of its unflagged rows do not lead to the next one.
@@ -17,13 +16,14 @@ _SHUFFLED = 0.25
 
 
 @dataclass
-class Log:
+class Dataset:
     """Arrays with a row for each transition. They are the user's own wherever that is possible."""
 
     observation_space: spaces.Space
-    action_space: spaces.Discrete
+    action_space: spaces.Space
     observations: Any
     next_observations: Any
+    #: (n, dimensions)
     actions: np.ndarray
     rewards: np.ndarray
     terminations: np.ndarray
@@ -42,7 +42,7 @@ class Log:
     def __len__(self) -> int:
         return len(self.actions)
 
-    def last(self) -> "Log":
+    def last(self) -> "Dataset":
         """Return the last transition alone."""
         names = "observations", "next_observations", "actions", "rewards", "terminations", "continues", "masks", "next_masks"
         present = {name: column for name in names if (column := getattr(self, name)) is not None}
@@ -59,7 +59,7 @@ class Log:
 
         replay.each(write, buffer.observations, self.observations)
         replay.each(write, buffer.next_observations, self.next_observations)
-        write(buffer.actions, self.actions[:, None])
+        write(buffer.actions, self.actions)
         write(buffer.rewards, self.rewards)
         write(buffer.dones, ~self.continues)
         write(buffer.timeouts, ~self.continues & ~self.terminations)
@@ -68,7 +68,7 @@ class Log:
         buffer.full, buffer.pos = span.stop == buffer.buffer_size, span.stop % buffer.buffer_size
 
 
-def read(source: sources.Source, observation_space: Any, action_space: Any, max_storage_mb: float) -> Log:
+def read(source: sources.Source, observation_space: Any, action_space: Any, max_storage_mb: float) -> Dataset:
     """Check data against some spaces. One that is ``None`` is the source's own, or else what the data shows."""
     data = {key: columns.as_arrays(key, value) for key, value in source.columns.items()}
     count = _common_length(data)
@@ -79,11 +79,11 @@ def read(source: sources.Source, observation_space: Any, action_space: Any, max_
     space = columns.channels_first(observation_space)
     sources.check_size(count, space, max_storage_mb)
     action_space = action_space or source.action_space or _action_space(data)
-    check_action_space(action_space)
+    sizes = choices.choice_sizes(action_space)
 
     observations, following = (columns.observations_in(key, data[key], space) for key in ("observations", "next_observations"))
-    actions = columns.whole("actions", columns.shaped("actions", data["actions"], ()), 0, action_space.n)
-    actions = actions.astype(np.int64, copy=False)
+    actions = columns.whole("actions", columns.shaped("actions", data["actions"], action_space.shape), 0, np.squeeze(sizes))
+    actions = actions.astype(np.int64, copy=False).reshape(count, len(sizes))
     rewards = columns.finite("rewards", columns.shaped("rewards", data["rewards"], ()))
     terminations, truncations = (
         columns.flags(key, columns.shaped(key, data[key], ())) if key in data else np.zeros(count, bool)
@@ -94,9 +94,9 @@ def read(source: sources.Source, observation_space: Any, action_space: Any, max_
     ends = flagged if sources.key_of("truncations", data) in data else ~continues
     starts = np.setdiff1d(np.flatnonzero(np.roll(ends, 1)), source.mid_episode) if ordered else np.zeros(0, int)
     steps = observations, following, actions, rewards, terminations, continues
-    masks, next_masks = _masks(data, actions, terminations, continues if ordered else None, int(action_space.n))
+    masks, next_masks = _masks(data, actions, terminations, continues if ordered else None, sizes)
     example = replay.rows(data["observations"], 0)
-    return Log(space, action_space, *steps, starts, int(np.count_nonzero(ends & ~flagged)), masks, next_masks, example)
+    return Dataset(space, action_space, *steps, starts, int(np.count_nonzero(ends & ~flagged)), masks, next_masks, example)
 
 
 def _common_length(data: dict[str, Any]) -> int:
@@ -130,17 +130,18 @@ def _continuations(observations: Any, following: Any, ends: np.ndarray) -> tuple
 
 
 def _masks(
-    data: dict[str, Any], actions: np.ndarray, terminations: np.ndarray, continues: np.ndarray | None, count: int
+    data: dict[str, Any], actions: np.ndarray, terminations: np.ndarray, continues: np.ndarray | None, sizes: list[int]
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Return the masks before and after each step. Where only the first are given, the next row has the second."""
     masks, following = (
-        columns.flags(key, columns.shaped(key, data[key], (count,))) if key in data else None
+        columns.flags(key, columns.shaped(key, data[key], (sum(sizes),))) if key in data else None
         for key in ("action_masks", "next_action_masks")
     )
     if masks is not None:
-        columns.require("action_masks", masks, masks[np.arange(len(masks)), actions], "allow the action taken")
+        taken = np.take_along_axis(masks, actions + [span.start for span in choices.spans(sizes)], 1)
+        columns.require("action_masks", masks, taken.all(1), "allow the action taken")
     if following is not None:
-        columns.require("next_action_masks", following, following.any(1) | terminations, "allow some action")
+        columns.require("next_action_masks", following, choices.allows(following, sizes) | terminations, "allow some action")
     elif masks is not None:
         if continues is None:
             raise ValueError("The data lacks `next_action_masks`, and too few rows are in order for `action_masks` to serve.")

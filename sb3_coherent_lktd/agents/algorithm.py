@@ -1,0 +1,169 @@
+"""What the algorithms with an ensemble critic share: their settings, and the way from a replay buffer to new weights."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from sb3_coherent_lktd.agents.policies import LearnerPolicy
+from sb3_coherent_lktd.common import checks, replay, saving
+from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
+from sb3_coherent_lktd.common.settings import View
+from sb3_coherent_lktd.critic.behaviour import spread
+from sb3_coherent_lktd.critic.calibration import Encoded, observe
+from sb3_coherent_lktd.critic.learner import Record
+from sb3_coherent_lktd.critic.settings import EnsembleSettings
+from sb3_coherent_lktd.critic.targets import Rule, td_targets
+
+SelfEnsemble = TypeVar("SelfEnsemble", bound="EnsembleAlgorithm")
+
+#: The updates between two measurements for the logs
+LOG_STRIDE = 25
+#: Most numbers in one layer's output, or in the features, of one evaluation
+_MAX_NUMBERS = 2**21
+_FOR_EXTRACTOR = "learning_rate", "max_grad_norm", "optimizer_class", "optimizer_kwargs"
+
+
+class EnsembleAlgorithm(CheckedOffPolicyAlgorithm):
+    """It comes before the SB3 algorithm in a class's bases. A subclass chooses the targets' rule and their steps."""
+
+    policy: LearnerPolicy
+    settings: EnsembleSettings
+    beta, prior_scale, max_storage_mb = View(), View(), View()
+    max_grad_norm: float
+    #: The arguments that the class accepts, and sets for itself
+    self_set: ClassVar[tuple[str, ...]]
+    policy_base: ClassVar[type[LearnerPolicy]]
+    _is_offline = False
+
+    def _finish_construction(self, given: dict[str, Any]) -> None:
+        """End a subclass's constructor, whose arguments that are not ``None`` are ``given``."""
+        self._chooses_steps = "n_steps" not in given
+        self._given = [*given, *self.policy_kwargs]
+        self._logs: dict[str, float] = {}
+        if given.get("_init_setup_model"):
+            self._setup_model()
+
+    @property
+    def n_chains(self) -> int:
+        return self.settings.n_chains
+
+    def _read_settings(self) -> None:
+        super()._read_settings()
+        if not issubclass(self.policy_class, self.policy_base):
+            allowed = f"one of {list(self.policy_aliases)} or derive from {self.policy_base.__name__}"
+            checks.refuse("policy", self.policy_class, allowed)
+        if nested := self.policy_kwargs.keys() & self.settings.readers():
+            where = f"{type(self).__name__} itself, and not in `policy_kwargs`"
+            raise ValueError(f"{checks.listed(sorted(nested))}: give this to {where}.")
+        readers = {"gamma": checks.fraction, "batch_size": checks.count, "n_steps": checks.count}
+        vars(self).update(checks.read_all(readers, {name: getattr(self, name) for name in readers}))
+        self.policy_kwargs = self.policy_kwargs | {"settings": self.settings}
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        unused = self.self_set + (() if self.policy.learner.moving.trains_extractor() else _FOR_EXTRACTOR)
+        if ignored := [name for name in self._given if name in unused]:
+            warnings.warn(f"{checks.listed(ignored)}: no effect, as {type(self).__name__} sets its own.", stacklevel=4)
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: np.ndarray | dict[str, np.ndarray],
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        self._last_episode_starts = dones
+
+    def _default_steps(self) -> set[int]:
+        """Return the numbers of steps that the members' targets span in turn, if the user gave none."""
+        raise NotImplementedError
+
+    def _target_rule(self, batch: replay.Batch) -> Rule:
+        raise NotImplementedError
+
+    def _sample_batch(self, batch_size: int) -> replay.Batch:
+        """Return what one update learns from."""
+        buffer = self.replay_buffer
+        assert buffer is not None
+        steps = {max(self.n_steps, getattr(buffer, "n_steps", 1))}
+        if self._chooses_steps and steps == {1} and not self._is_offline:  # A log's behaviour may be far from the best.
+            steps = self._default_steps()
+        recent = 0.0 if self._is_offline else self.policy.config.recent_share
+        return replay.sample(buffer, batch_size, self.gamma, sorted(steps), self._vec_normalize_env, recent)
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        self.policy.set_training_mode(True)
+        critic, learner = self.policy.ensemble, self.policy.learner
+        while critic.units.batches < critic.config.first_batches:
+            observe(critic, learner.moving, self._sample_batch(batch_size), self.gamma)
+        if learner.moving.trains_extractor():
+            self._update_learning_rate(self.policy.optimizer)
+        for _ in range(gradient_steps):
+            batch = self._sample_batch(batch_size)
+            encoded = observe(critic, learner.moving, batch, self.gamma, self._is_offline)
+            record = self._update(batch, encoded)
+            self._n_updates += 1
+            if self._n_updates % LOG_STRIDE == 0 or not self._logs:
+                self._logs = self._measure(encoded, record)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, value in self._logs.items():
+            self.logger.record(f"train/{name}", value)
+
+    def _update(self, batch: replay.Batch, encoded: Encoded) -> Record:
+        critic, learner, inputs = self.policy.ensemble, self.policy.learner, encoded.inputs
+        share = learner.deal(batch.identities)
+        with th.no_grad():
+            targets = td_targets(self._target_rule(batch), critic, encoded, share.rows)
+        if trains_extractor := learner.moving.trains_extractor():
+            inputs = th.cat([learner.moving.inputs(batch.observations), inputs[:, encoded.states.shape[1] :]], 1)
+        record = learner.update(critic, inputs, encoded.directions, targets, share)
+        if trains_extractor:
+            checks.check_finite("gradient", th.nn.utils.clip_grad_norm_(learner.parameters(), self.max_grad_norm).item())
+            self.policy.optimizer.step()
+            self.policy.optimizer.zero_grad()
+        learner.average(critic)
+        return record
+
+    @th.no_grad()
+    def _measure(self, batch: Encoded, record: Record) -> dict[str, float]:
+        """Describe an update, in the units of the rewards."""
+        critic = self.policy.ensemble
+        values, unit = (critic.outputs(batch.inputs) * batch.directions).sum(2), critic.unit().item()
+        return {
+            "gain": record.gain,
+            "loss": record.errors.square().mean().item() * unit**2,
+            "chain_std": spread(values).mean().item() * unit,
+            "return_size": critic.units.return_size.item(),
+        }
+
+    @th.no_grad()
+    def _in_parts(self, evaluate: Callable[[slice], th.Tensor], size: int, outputs: int) -> np.ndarray:
+        """Return the members' (members, size, outputs) values of a batch, from a few of its rows at a time."""
+        rows = max(_MAX_NUMBERS // (self.n_chains * self.policy.ensemble.widest), 1)
+        values = np.empty((self.n_chains, size, outputs), np.float32)
+        for start in range(0, size, rows):
+            span = slice(start, start + rows)
+            values[:, span] = evaluate(span).cpu().numpy()
+        return values
+
+    @classmethod
+    def load(cls: type[SelfEnsemble], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfEnsemble:
+        """Load a model, with the arguments of SB3's ``load``."""
+        if "n_steps" in kwargs:
+            n_steps = checks.optional(checks.count)("n_steps", kwargs["n_steps"])
+            kwargs |= {"n_steps": n_steps or 1, "_chooses_steps": n_steps is None}
+        return super().load(path, *args, **kwargs, _given=[name for name in kwargs if name in cls.self_set])
+
+    def _values_to_save(self) -> dict[str, Any]:
+        policy_kwargs = {name: value for name, value in self.policy_kwargs.items() if name != "settings"}
+        return super()._values_to_save() | {"policy_kwargs": policy_kwargs}
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_given"]

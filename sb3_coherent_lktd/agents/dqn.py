@@ -1,0 +1,210 @@
+"""Q-learning with an ensemble."""
+
+import inspect
+from typing import Any, ClassVar, TypeVar, cast
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
+
+from sb3_coherent_lktd.agents.algorithm import EnsembleAlgorithm
+from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNCnnPolicy, CoherentDQNMultiInputPolicy, CoherentDQNPolicy
+from sb3_coherent_lktd.agents.q_network import EnsembleQNetwork, Following, followed
+from sb3_coherent_lktd.common import checks, choices, replay
+from sb3_coherent_lktd.common.calls import holding
+from sb3_coherent_lktd.common.dqn import CheckedDQN
+from sb3_coherent_lktd.common.masks import read_masks
+from sb3_coherent_lktd.critic.calibration import Encoded
+from sb3_coherent_lktd.critic.learner import Record
+from sb3_coherent_lktd.critic.settings import EnsembleSettings
+from sb3_coherent_lktd.critic.targets import Cautious, Greedy, Rule
+from sb3_coherent_lktd.critic.units import horizon
+from sb3_coherent_lktd.offline.sources import Data
+from sb3_coherent_lktd.offline.training import OfflineAlgorithm
+from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
+
+SelfCoherentDQN = TypeVar("SelfCoherentDQN", bound="CoherentDQN")
+
+_EPSILON = {"exploration_fraction": 0.1, "exploration_initial_eps": 1.0, "exploration_final_eps": 0.05}
+_NO_EPSILON = _EPSILON | {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
+
+
+class _AnyChoices(OffPolicyAlgorithm):
+    """It comes after DQN in a class's bases, and widens the action spaces that DQN's constructor declares."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs["supported_action_spaces"] = choices.CHOICE_SPACES
+        super().__init__(*args, **kwargs)
+
+
+class CoherentDQN(EnsemblePredictor, EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN, _AnyChoices):
+    """Q-learning with an ensemble that LKTD's Kalman step trains. Each environment follows one member for a stretch of time.
+
+    It takes every argument of SB3's ``DQN``, and the keyword-only ones below. It sets its own step size and target rate.
+    Actions may be Discrete, MultiDiscrete or MultiBinary.
+
+    :param learning_rate: That of a features extractor with weights, like ``max_grad_norm``.
+    :param batch_size: The transitions in one update. Each member learns from half of them.
+    :param n_steps: The steps in every member's targets. By default half of the members have one, and half have up to five.
+    :param exploration_initial_eps: There is no ε unless one of its three arguments is given. Then they are as in ``DQN``.
+    :param n_chains: How many members there are.
+    :param beta: The chance at each step that an environment changes to another member. 0 keeps one for a whole episode.
+    :param prior_scale: How much the members disagree before any data, in units of the task's own returns.
+    :param max_storage_mb: Most memory for the members, and for logged data.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": CoherentDQNPolicy,
+        "CnnPolicy": CoherentDQNCnnPolicy,
+        "MultiInputPolicy": CoherentDQNMultiInputPolicy,
+    }
+    policy: CoherentDQNPolicy
+    policy_base = CoherentDQNPolicy
+    self_set = "tau", "target_update_interval"
+    _independent_members = True
+
+    def __init__(
+        self,
+        policy: str | type[CoherentDQNPolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule | None = None,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 500,
+        batch_size: int = 64,
+        tau: float | None = None,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int | None = None,
+        target_update_interval: int | None = None,
+        exploration_fraction: float | None = None,
+        exploration_initial_eps: float | None = None,
+        exploration_final_eps: float | None = None,
+        max_grad_norm: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        n_chains: int = EnsembleSettings.n_chains,
+        beta: float = EnsembleSettings.beta,
+        prior_scale: float = EnsembleSettings.prior_scale,
+        max_storage_mb: float = EnsembleSettings.max_storage_mb,
+    ) -> None:
+        n_steps = checks.optional(checks.count)("n_steps", n_steps)
+        arguments = locals()
+        given = {name: arguments[name] for name in inspect.signature(DQN).parameters if arguments[name] is not None}
+        self.settings = EnsembleSettings(n_chains, beta, prior_scale, max_storage_mb)
+        epsilon = _EPSILON if given.keys() & _EPSILON else _NO_EPSILON
+        arguments = epsilon | {"learning_rate": 3e-4} | given | {"env": env, "_init_setup_model": False}
+        super().__init__(**arguments)
+        #: The member that each environment follows
+        self._members: np.ndarray | None = None
+        self._finish_construction(given)
+
+    @classmethod
+    def from_transitions(
+        cls: type[SelfCoherentDQN],
+        data: Data,
+        policy: str | type[CoherentDQNPolicy] = "MlpPolicy",
+        *,
+        observation_space: Any = None,
+        action_space: Any = None,
+        **kwargs: Any,
+    ) -> SelfCoherentDQN:
+        """Return a model with no environment, whose buffer holds ``data``. The spaces default to what the data shows.
+
+        :param data: An SB3 replay buffer or the path of a saved one, a Minari dataset, or a mapping of arrays.
+        :param kwargs: The constructor's arguments. There is no random warm-up unless ``learning_starts`` is given.
+        """
+        return cls._from_data(data, policy, observation_space, action_space, kwargs)[0]
+
+    @classmethod
+    def _check_action_space(cls, space: spaces.Space) -> None:
+        choices.choice_sizes(space)
+
+    @property
+    def _moving(self) -> EnsembleQNetwork:
+        return cast(EnsembleQNetwork, self.policy.learner.moving)
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        before, result = self._last_obs, super()._setup_learn(*args, **kwargs)
+        if self._last_obs is not before:
+            self._members = None
+        for network in self.policy.q_net, self._moving:
+            network.behaviour.forget()  # It can now try what a log lacks.
+        return result
+
+    def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
+        self._members = self.policy.next_members(self._members, self._last_episode_starts, self.n_envs)
+        dither = self.policy.config.dither * self.policy.learner.error * self.policy.q_net.unit().item()
+        with holding(followed, Following(th.as_tensor(self._members, dtype=th.long, device=self.device), dither)):
+            return super()._sample_action(*args, **kwargs)
+
+    def _on_step(self) -> None:
+        """Follow ε. The parent's would also copy into the target, which here moves with every update."""
+        self._n_calls += 1
+        self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    def _default_steps(self) -> set[int]:
+        """One step overestimates, through the maximum of noisy values, and several underestimate, as they value the behaviour.
+
+        Both errors grow with the horizon and are common to all members of a kind, so only a mix has a spread that covers them.
+        """
+        config, steps = self.policy.config, horizon(self.gamma * (1 - self.policy.q_net.units.rewards.end))
+        return {1, min(max(int(steps / config.horizon_per_step), 1), config.max_steps)}
+
+    def _target_rule(self, batch: replay.Batch) -> Rule:
+        network, config = self.policy.q_net, self.policy.config
+        masks = None if batch.outcomes[0].masks is None else np.concatenate([item.masks for item in batch.outcomes])
+        if not self._is_offline:
+            return Greedy(network.encoding, masks)
+        # Use the plain discount, since bootstrapped errors carry on past a truncation.
+        caution = config.caution * max(horizon(network.units.rewards.discount) - config.horizon_per_step, 0)
+        return Cautious(network.encoding, masks, network.behaviour, caution)
+
+    def _update(self, batch: replay.Batch, encoded: Encoded) -> Record:
+        if self._is_offline:
+            self._moving.behaviour.learn(encoded.states, encoded.directions)
+        return super()._update(batch, encoded)
+
+    def learn(
+        self: SelfCoherentDQN,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "CoherentDQN",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfCoherentDQN:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+    def _member_values(self, observations: PyTorchObs, action_masks: Any = None) -> np.ndarray:
+        network, shape = self.policy.q_net, (replay.length(observations), self.policy.q_net.encoding.outputs)
+        sizes = choices.choice_sizes(self.action_space)
+        masks = None if action_masks is None else th.tensor(read_masks(action_masks, shape, sizes), device=self.device)
+        return self._in_parts(
+            lambda span: network.samples(replay.rows(observations, span), None if masks is None else masks[span]), *shape
+        )
+
+    def to_plain(self) -> DQN:
+        """Return a stock DQN whose one network is the mean of the members."""
+        if not isinstance(self.action_space, spaces.Discrete):
+            checks.refuse("action_space", self.action_space, "Discrete for a stock DQN. Export `model.policy` itself")
+        plain = self._stock_model(**self.policy.q_net.plain_arguments())
+        self.policy.q_net.copy_into(plain.q_net)
+        plain.q_net_target.load_state_dict(plain.q_net.state_dict())
+        return plain

@@ -1,0 +1,49 @@
+"""What the policies with an ensemble critic share."""
+
+from typing import Any, ClassVar
+
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import Schedule
+
+from sb3_coherent_lktd.critic.config import CriticConfig
+from sb3_coherent_lktd.critic.learner import Learner
+from sb3_coherent_lktd.critic.network import Ensemble
+from sb3_coherent_lktd.critic.settings import EnsembleSettings
+
+
+class LearnerPolicy(BasePolicy):
+    """It comes before the SB3 policy in a class's bases. The optimizer is for the features extractor, if that has weights."""
+
+    config: ClassVar[CriticConfig] = CriticConfig()
+    settings_class: ClassVar[type[EnsembleSettings]] = EnsembleSettings
+    learner_class: ClassVar[type[Learner]] = Learner
+
+    def __init__(self, *args: Any, settings: EnsembleSettings | None = None, **kwargs: Any) -> None:
+        self.settings = settings or self.settings_class()
+        super().__init__(*args, **kwargs)
+
+    @property
+    def ensemble(self) -> Ensemble:
+        """The members' moving average, which acts, gives the intervals, and is their target."""
+        raise NotImplementedError
+
+    def _build_learner(self, moving: Ensemble, lr_schedule: Schedule) -> None:
+        self.ensemble.set_training_mode(False)
+        self.learner = self.learner_class(moving, self.ensemble)
+        self.optimizer = self.optimizer_class(moving.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+        self.optimizer.register_step_pre_hook(self._refuse_gradients)
+        self.ensemble.register_load_state_dict_post_hook(self.learner.restart)
+
+    def _refuse_gradients(self, *_: Any) -> None:
+        if self.ensemble.q_net.layers()[0][0].grad is not None:
+            raise ValueError(
+                "A `train` of its own cannot descend on this critic, which is a moving average. Use the class's `train`, "
+                "and override `_sample_batch` to change what it learns from."
+            )
+
+    def set_training_mode(self, mode: bool) -> None:
+        self.learner.moving.features_extractor.train(mode)
+        self.training = mode
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {"settings": self.settings}

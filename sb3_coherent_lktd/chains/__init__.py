@@ -1,1 +1,0 @@
-"""CoherentDQN: several chains of the Kalman step, which the environments follow in turn."""

@@ -1,0 +1,50 @@
+"""From each released format to today's. Nothing else knows of an old format."""
+
+import pkgutil
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch as th
+
+_PACKAGE = "sb3_coherent_lktd"
+
+#: Pickles name a class by its module. For each module that is gone, today's place of each such class.
+_MOVED = {
+    "chains.policies": {
+        name: f"agents.dqn_policies:{name}"
+        for name in ("CoherentDQNPolicy", "CoherentDQNCnnPolicy", "CoherentDQNMultiInputPolicy")
+    },
+    "chains.settings": {"ChainSettings": "critic.settings:EnsembleSettings"},
+    "chains.learner": {"Learner": "critic.learner:Learner"},
+    "chains.network": {"ChainNetwork": "agents.q_network:EnsembleQNetwork"},
+}
+
+
+class _MovedModule(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if place := _MOVED[self.__name__.removeprefix(f"{_PACKAGE}.")].get(name):
+            return pkgutil.resolve_name(f"{_PACKAGE}.{place}")
+        raise AttributeError(name)
+
+
+sys.modules.update({f"{_PACKAGE}.{module}": _MovedModule(f"{_PACKAGE}.{module}") for module in _MOVED})
+
+
+def update_attributes(attributes: dict[str, Any], version: int | None) -> None:
+    """Change, in place, the attributes that a model was loaded with."""
+    if version == 2 and "_mixes_steps" in attributes:  # A CoherentDQN
+        attributes["_members"] = attributes.pop("_chains", None)
+        attributes["_chooses_steps"] = attributes.pop("_mixes_steps") and attributes["_chooses_steps"]
+
+
+def update_ensemble_state(policy: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Change, in place, the state that a policy of ``CoherentDQN`` is about to load. It has no version, so its keys tell."""
+    if not (old := [key for key in state if key.startswith(prefix) and ".habits." in key]):
+        return
+    for key in old:
+        state[key.replace(".habits.", ".behaviour.")] = state.pop(key)
+    progress, rewards = state[f"{prefix}learner._extra_state"].tensor_split([3])
+    state[f"{prefix}learner._extra_state"] = progress
+    for network in "q_net", "q_net_target", "learner.moving":
+        state[f"{prefix}{network}.units._extra_state"] = th.cat([progress[:1], rewards])

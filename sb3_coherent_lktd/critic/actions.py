@@ -1,0 +1,104 @@
+"""How an action enters the critic.
+
+For each kind, Q(s, a) is the dot product of the perceptron's outputs with a direction, and ``encode`` gives the
+perceptron's inputs and that direction.
+"""
+
+import math
+
+import numpy as np
+import torch as th
+from torch import Tensor, nn
+
+
+class OneOutput(nn.Module):
+    """A Discrete action has an output of its own. Actions are (..., 1) here, as for the subclass."""
+
+    extra_inputs = 0
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.outputs = count
+
+    def encode(self, inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """From (..., features) and (..., dimensions) to the same inputs and (..., outputs)."""
+        return inputs, self.directions(actions, inputs)
+
+    def directions(self, actions: Tensor, like: Tensor) -> Tensor:
+        return like.new_zeros(*actions.shape[:-1], self.outputs).scatter_(-1, actions, 1.0)
+
+    def grouped(self, values: Tensor) -> Tensor:
+        """From (..., outputs) to (..., dimensions, most options), padded with minus infinity."""
+        return values.unsqueeze(-2)
+
+    def ungrouped(self, values: Tensor) -> Tensor:
+        return values.squeeze(-2)
+
+    def best(self, scores: Tensor) -> Tensor:
+        """From (..., outputs) to (..., dimensions)."""
+        return self.grouped(scores).argmax(-1)
+
+    def value(self, values: Tensor, actions: Tensor) -> Tensor:
+        """From (..., outputs) and (..., dimensions) to Q, (...)."""
+        return values.gather(-1, actions).squeeze(-1)
+
+    def alternatives(self, values: Tensor, actions: Tensor) -> Tensor:
+        """Return Q for each option, (..., outputs), with every other dimension as in ``actions``."""
+        return values
+
+
+class OutputPerDimension(OneOutput):
+    """Each option of each dimension has an output, and Q is the mean over the dimensions.
+
+    So the cost grows with the sum of the options (*Solving Continuous Control via Q-learning*).
+    """
+
+    offsets: Tensor
+    dimension_of: Tensor
+    places: Tensor
+
+    def __init__(self, sizes: list[int]) -> None:
+        super().__init__(sum(sizes))
+        self.padded = len(sizes), max(sizes)
+        offsets, dimension_of = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
+        places = dimension_of * max(sizes) + np.arange(self.outputs) - offsets[dimension_of]
+        for name, indices in ("offsets", offsets), ("dimension_of", dimension_of), ("places", places):
+            self.register_buffer(name, th.as_tensor(indices, dtype=th.long), persistent=False)
+
+    def directions(self, actions: Tensor, like: Tensor) -> Tensor:
+        return super().directions(actions + self.offsets, like) / len(self.offsets)
+
+    def grouped(self, values: Tensor) -> Tensor:
+        padded = values.new_full((*values.shape[:-1], math.prod(self.padded)), -th.inf)
+        return padded.scatter(-1, self.places.expand_as(values), values).unflatten(-1, self.padded)
+
+    def ungrouped(self, values: Tensor) -> Tensor:
+        return values.flatten(-2)[..., self.places]
+
+    def value(self, values: Tensor, actions: Tensor) -> Tensor:
+        return values.gather(-1, actions + self.offsets).mean(-1)
+
+    def alternatives(self, values: Tensor, actions: Tensor) -> Tensor:
+        taken = values.gather(-1, actions + self.offsets)
+        return taken.mean(-1, keepdim=True) + (values - taken[..., self.dimension_of]) / len(self.offsets)
+
+
+class AsInput(nn.Module):
+    """A Box action, scaled to [-1, 1], follows the observation's inputs, and there is one output."""
+
+    outputs = 1
+
+    def __init__(self, dimensions: int) -> None:
+        super().__init__()
+        #: A corner of the box then weighs as much as an observation, whatever their sizes.
+        self.extra_inputs, self.scale = dimensions, 1 / math.sqrt(dimensions)
+
+    def encode(self, inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        return th.cat([inputs, actions * self.scale], -1), inputs.new_ones(*inputs.shape[:-1], 1)
+
+
+Encoding = OneOutput | AsInput
+
+
+def for_choices(sizes: list[int]) -> OneOutput:
+    return OneOutput(sizes[0]) if len(sizes) == 1 else OutputPerDimension(sizes)

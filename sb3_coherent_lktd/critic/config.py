@@ -1,0 +1,71 @@
+"""The constants of the ensemble critic. None has a unit of the task's, so one set serves all tasks."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CriticConfig:
+    """A member's weights move by a gain times εJᵀ(εJJᵀ + R)⁻¹e: the analysis of LKTD's Algorithm 1, with ε and R per batch.
+
+    The defaults are those of ``CoherentDQN``. Saved weights are read by the first three fields, so a change to one of
+    them needs a migration.
+    """
+
+    #: The perceptrons' unit, as a share of the size of the returns
+    output_unit: float = 0.25
+    #: The rarely active features that a prior has beside the inputs
+    random_features: int = 64
+    #: The number of different ways to halve the members. It is a prime, so that no period of the data meets it.
+    halvings: int = 4093
+
+    #: Whether each transition belongs to half of the members for good, which makes their spread a bootstrap.
+    #: If not, every member learns from all of the data, and takes a quarter of each batch.
+    bootstrap: bool = True
+    #: The share of a batch that favours new transitions, so that a discovery is learned before it is forgotten
+    recent_share: float = 0.3
+
+    #: R, over the mean diagonal of εJJᵀ
+    damping: float = 0.04
+    #: The first layer's share of εJJᵀ, where each other layer has 1. It alone tells similar inputs apart.
+    first_layer_share: float = 2.0
+    #: The gain starts at the first, and stays between the others. Equal limits hold it fixed.
+    first_gain: float = 0.25
+    min_gain: float = 0.07
+    max_gain: float = 0.4
+    #: How fast the gain's logarithm moves, and the cosine between the errors and the weights' lead at which it rests
+    gain_rate: float = 0.05
+    gain_balance: float = -0.07
+    #: The averaged weights, which are also the targets', move by this times the root of the gain.
+    averaging: float = 0.25
+
+    #: The batches that set the units and the priors before the first step
+    first_batches: int = 20
+    #: The units and the priors see each of the first batches, while the scales are still rough, and then one in so many.
+    early_batches: int = 64
+    units_interval: int = 8
+    prior_interval: int = 1
+    #: From this batch on, the last layers make up for a drift of the returns' unit, so that the values stay as they are.
+    settled_batches: int = 500
+
+    #: The noise of the priors' conditioning. A prior that lingers near the data misleads a search, and is harmless in a log.
+    prior_damping: float = 1e-3
+    offline_prior_damping: float = 0.02
+    #: The batches between two rotations of the priors among the members. Without them, the member that is optimistic about
+    #: a state may never have learned to reach it. 0 for none.
+    prior_rotation: int = 1500
+
+    #: Half of the members get one more step in their targets for each such stretch of the horizon, up to a limit.
+    horizon_per_step: int = 15
+    max_steps: int = 5
+    #: The temperature of the training actions, over the mean TD error. Without it the values of close seconds drift.
+    dither: float = 0.5
+
+    #: With a log, a target's action loses this much of the doubt about it for each step of the horizon beyond the first
+    #: stretch. Errors add up over a long horizon. Over a short one, caution would only keep the values below Q*.
+    caution: float = 0.06
+    #: The share of the doubt about a rarely logged action that is added to the members' standard deviation
+    widening: float = 0.25
+    #: The limit on an action's rarity, which is infinite for one that the log lacks
+    max_rarity: float = 5.0
+    #: The behaviour model's step size. It needs no tuning, as its inputs and hidden layers are normalized.
+    behaviour_step_size: float = 0.1

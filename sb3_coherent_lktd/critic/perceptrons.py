@@ -1,0 +1,122 @@
+"""Several MLPs, in one batched product for each layer."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch as th
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm
+
+from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.core.jacobian import Jacobian, Term
+
+Layer = tuple[Tensor, Tensor]
+_EPSILON = 1e-5
+
+
+class Trace(NamedTuple):
+    """A forward pass. It runs backwards in closed form, since autograd's bookkeeping would cost more than the arithmetic."""
+
+    layers: list[Layer]
+    #: Each layer's input, (members, n, inputs)
+    inputs: list[Tensor]
+    #: For each hidden layer, the map from a gradient at the next layer's input to that at its own output
+    pullbacks: list[Callable[[Tensor], Tensor]]
+    outputs: Tensor
+
+    def sensitivities(self, directions: Tensor) -> list[Tensor]:
+        """Return the gradient of each row's ``(directions * outputs).sum(-1)`` at each layer's output."""
+        found = [directions]
+        for (weight, _), pullback in zip(self.layers[:0:-1], reversed(self.pullbacks), strict=True):
+            found.append(pullback(found[-1] * weight if weight.shape[1] == 1 else th.bmm(found[-1], weight)))
+        return found[::-1]
+
+    def jacobian(self, directions: Tensor) -> Jacobian:
+        terms = {}
+        for (weight, bias), inputs, gradient in zip(self.layers, self.inputs, self.sensitivities(directions), strict=True):
+            terms[weight], terms[bias] = [Term(gradient, inputs)], [Term(gradient)]
+        return Jacobian(terms)
+
+
+class Perceptrons(nn.Module):
+    """One MLP for each member, with each hidden layer normalized before its activation.
+
+    :param output_size: The last layer's first weights, over those of a hidden layer.
+    """
+
+    def __init__(
+        self, members: int, sizes: Sequence[int], activation_fn: Callable[[], nn.Module], output_size: float = 0.3
+    ) -> None:
+        super().__init__()
+        self.activation_fn, self.activation, self.depth = activation_fn, activation_fn(), len(sizes) - 1
+        if self.activation.state_dict():
+            checks.refuse("activation_fn", activation_fn, "without weights of its own")
+        for index, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
+            weight_std, bias_std = (math.sqrt(2 / inputs), 0.1) if index else (1.0, 0.5)  # The inputs have length 1.
+            if index == self.depth - 1:
+                weight_std, bias_std = output_size * weight_std, 0.0
+            self.register_parameter(f"weight{index}", nn.Parameter(weight_std * th.randn(members, outputs, inputs)))
+            self.register_parameter(f"bias{index}", nn.Parameter(bias_std * th.randn(members, outputs)))
+
+    def layers(self) -> list[Layer]:
+        flat: list[Any] = [*self._parameters.values()]
+        return [*zip(flat[::2], flat[1::2], strict=True)]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """From (members, n, inputs), or (n, inputs) for all, to (members, n, outputs)."""
+        return self.last_layer(inputs)[1]
+
+    def last_layer(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the last layer's input and output."""
+        outputs = inputs
+        for index, (weight, bias) in enumerate(self.layers()):
+            inputs = self.activation(layer_norm(outputs, (weight.shape[2],))) if index else inputs.expand(len(weight), -1, -1)
+            outputs = th.baddbmm(bias.unsqueeze(1), inputs, weight.mT)
+        return inputs, outputs
+
+    @th.no_grad()
+    def trace(self, inputs: Tensor) -> Trace:
+        """Evaluate as ``forward`` does, and keep what the derivatives need."""
+        layers, pullbacks = self.layers(), []
+        every = [inputs.detach().expand(len(layers[0][0]), -1, -1)]
+        for weight, bias in layers[:-1]:
+            activations, pullback = self._activate(th.baddbmm(bias.unsqueeze(1), every[-1], weight.mT))
+            every.append(activations)
+            pullbacks.append(pullback)
+        weight, bias = layers[-1]
+        return Trace(layers, every, pullbacks, th.baddbmm(bias.unsqueeze(1), every[-1], weight.mT))
+
+    def _activate(self, sums: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        shape = sums.shape[-1:]
+        normalized, mean, inverse_std = th.native_layer_norm(sums, shape, None, None, _EPSILON)
+        if is_relu := type(self.activation) is nn.ReLU:
+            activations = normalized.relu_()
+        else:
+            with th.enable_grad():
+                activations = self.activation(normalized.requires_grad_().clone())  # It may work in place.
+
+        def pullback(gradient: Tensor) -> Tensor:
+            if is_relu:
+                gradient = th.ops.aten.threshold_backward.default(gradient, activations, 0)
+            else:
+                (gradient,) = th.autograd.grad(activations, normalized, gradient)
+            wanted = True, False, False
+            return th.ops.aten.native_layer_norm_backward.default(
+                gradient, sums, shape, mean, inverse_std, None, None, wanted
+            )[0]
+
+        return activations if is_relu else activations.detach(), pullback
+
+    def plain_activation(self, members: int = 1) -> Callable[[], nn.Module]:
+        """Return the ``activation_fn`` of a stock MLP that holds some members side by side. It names only torch's classes."""
+        return functools.partial(nn.Sequential, nn.GroupNorm(members, members, affine=False), self.activation_fn())
+
+
+def load_plain(mlp: nn.Module, layers: Sequence[Layer]) -> None:
+    """Set the linear layers of a stock MLP."""
+    linears = [module for module in mlp.children() if isinstance(module, nn.Linear)]
+    for linear, (weight, bias) in zip(linears, layers, strict=True):
+        linear.load_state_dict({"weight": weight, "bias": bias})

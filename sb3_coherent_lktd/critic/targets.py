@@ -1,0 +1,94 @@
+"""The rules that give a next state's value, and the TD targets from them. All values are in the perceptrons' unit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch as th
+from torch import Tensor
+
+from sb3_coherent_lktd.critic.actions import OneOutput
+from sb3_coherent_lktd.critic.behaviour import BehaviourModel, spread
+from sb3_coherent_lktd.critic.calibration import Encoded
+from sb3_coherent_lktd.critic.network import Ensemble, at, own
+
+
+class Rule(Protocol):
+    def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
+        """Return each member's value of its own (members, m) rows of (n, features) next states."""
+
+
+def td_targets(rule: Rule, critic: Ensemble, batch: Encoded, rows: Tensor) -> Tensor:
+    """Return the targets of (members, m) rows. The members take a batch's outcomes in turn."""
+    size = len(batch.states)
+    if len(batch.rewards) > size:
+        rows = rows + th.arange(0, size * len(rows), size, device=rows.device).remainder_(len(batch.rewards)).unsqueeze(1)
+    return batch.rewards.take(rows).addcmul_(batch.discounts.take(rows), rule.next_values(critic, batch.next_states, rows))
+
+
+def _own_outputs(critic: Ensemble, inputs: Tensor, rows: Tensor) -> Tensor:
+    return own(critic.prior_values(inputs), rows).add_(critic.q_net(at(inputs, rows)))
+
+
+@dataclass
+class Greedy:
+    """Each member takes the best action by its own values."""
+
+    encoding: OneOutput
+    #: (n, options), true for those that are allowed
+    masks: np.ndarray | None
+
+    def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
+        values = _own_outputs(critic, states, rows)
+        return self.encoding.value(values, self._best(values, rows))
+
+    def _best(self, scores: Tensor, rows: Tensor) -> Tensor:
+        if self.masks is not None:
+            scores = scores.masked_fill(~at(th.as_tensor(self.masks, device=rows.device), rows), -th.inf)
+        return self.encoding.best(scores)
+
+
+@dataclass
+class Cautious(Greedy):
+    """With no new data a wrong guess is never corrected, so the choice avoids actions that are disputed or rare."""
+
+    behaviour: BehaviourModel
+    #: The share of the doubt about a rare action that it loses
+    caution: float
+
+    def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
+        learned = critic.q_net(states)
+        values = learned + critic.prior_values(states)
+        penalty = spread(values)
+        if self.caution:
+            penalty.add_(self.behaviour.doubt(states, values), alpha=self.caution)
+        # A member's own choice overestimates, and that of the mean underestimates. A mix has a spread that covers both.
+        learned[1::2] = values.mean(0)
+        return self.encoding.value(own(values, rows), self._best(own(learned - penalty, rows), rows))
+
+
+@dataclass
+class FixedPolicy:
+    """The values are those of a given policy, as in fitted Q evaluation."""
+
+    #: (n, dimensions), what it does at the next states
+    actions: Tensor
+
+    def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
+        inputs, directions = critic.encoding.encode(states, self.actions)
+        return _own_outputs(critic, inputs, rows).mul_(at(directions, rows)).sum(2)
+
+
+@dataclass
+class ActorPolicy:
+    """The values are those of an actor, with noise on its actions so that a narrow peak of the critic is worth little."""
+
+    #: From (n, features) to (n, dimensions) in [-1, 1]
+    actor: Callable[[Tensor], Tensor]
+    noise: float
+
+    def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
+        actions = self.actor(states)
+        actions = actions.add(th.randn_like(actions), alpha=self.noise).clamp_(-1, 1)
+        return FixedPolicy(actions).next_values(critic, states, rows)

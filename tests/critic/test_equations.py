@@ -1,0 +1,163 @@
+"""The batched code against slow, dense versions of its equations."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch as th
+from torch import nn
+
+from sb3_coherent_lktd.common.replay import Batch, Outcome
+from sb3_coherent_lktd.core.jacobian import Linearization
+from sb3_coherent_lktd.core.langevin import relative_step
+from sb3_coherent_lktd.critic.actions import OutputPerDimension
+from sb3_coherent_lktd.critic.behaviour import BehaviourModel
+from sb3_coherent_lktd.critic.calibration import observe
+from sb3_coherent_lktd.critic.config import CriticConfig
+from sb3_coherent_lktd.critic.perceptrons import Perceptrons
+from sb3_coherent_lktd.critic.prior import Prior
+from sb3_coherent_lktd.critic.units import Units
+from tests.agents.helpers import make
+
+CONFIG = CriticConfig()
+
+
+def one_member(layers, inputs, activation=th.relu):
+    for index, (weight, bias) in enumerate(layers):
+        if index:
+            centred = inputs - inputs.mean(-1, keepdim=True)
+            inputs = activation(centred / (centred.square().mean(-1, keepdim=True) + 1e-5).sqrt())
+        inputs = inputs @ weight.T + bias
+    return inputs
+
+
+def dense_step(layers, inputs, actions, errors, shares, damping, size=None, activation=th.relu):
+    """εJᵀ(εJJᵀ + R)⁻¹e for one member, as a vector for each layer. `size` counts padding too."""
+    layers = [[part.detach().double().requires_grad_() for part in layer] for layer in layers]
+    values = one_member(layers, inputs.double(), activation)[range(len(actions)), actions]
+    blocks = [
+        np.array([th.cat([*map(th.flatten, th.autograd.grad(value, layer, retain_graph=True))]).numpy() for value in values])
+        for layer in layers
+    ]
+    sizes = [share * (size or len(values)) / np.square(block).sum() for share, block in zip(shares, blocks, strict=True)]
+    gram = sum(each * block @ block.T for each, block in zip(sizes, blocks, strict=True))
+    factors = np.linalg.solve(gram + damping * sum(shares) * np.eye(len(values)), errors)
+    return [each * block.T @ factors for each, block in zip(sizes, blocks, strict=True)]
+
+
+def change(old, new):
+    return th.cat([(after - before).flatten() for before, after in zip(old, new, strict=True)]).detach()
+
+
+@pytest.mark.parametrize(("count", "activation"), [(9, nn.ReLU), (9, nn.Tanh), (300, lambda: nn.ELU(inplace=True))])
+def test_the_step_is_the_dense_one_or_the_mean_of_its_parts(count, activation):
+    network, inputs = Perceptrons(2, [4, 6, 5, 3], activation), th.randn(2, count, 4)
+    actions, errors, before = th.randint(3, (2, count)), th.randn(2, count), copy.deepcopy(network)
+    with th.no_grad():
+        linearization = Linearization(errors, network.trace(inputs).jacobian(th.eye(3)[actions]))
+        relative_step(linearization, network.layers(), 2, 0.1, 0.5)
+    parts = th.arange(count).chunk(2 if count > 256 else 1)
+    for member in range(2):
+        old, new = ([[part[member] for part in layer] for layer in each.layers()] for each in (before, network))
+        cases = [(inputs[member, rows], actions[member, rows], errors[member, rows].numpy()) for rows in parts]
+        expected = [dense_step(old, *case, [2, 1, 1], 0.1, activation=activation()) for case in cases]
+        for index in range(3):
+            mean = np.mean([step[index] for step in expected], 0)
+            np.testing.assert_allclose(change(old[index], new[index]), 0.5 * mean, atol=1e-3)
+
+
+def test_the_behaviour_model_descends_on_the_cross_entropy():
+    encoding, inputs, actions = OutputPerDimension([2, 3]), th.randn(7, 4), th.randint(2, (7, 2))
+    model = BehaviourModel(4, encoding, CONFIG)
+    model.logits.layers()[-1][0].data.normal_()
+    twin = copy.deepcopy(model.logits)
+    model.learn(inputs, encoding.directions(actions, inputs))
+    parts = zip(twin(inputs)[0].split([2, 3], 1), actions.T, strict=True)
+    (sum(nn.functional.cross_entropy(*part) for part in parts) / 2).backward()
+    th.optim.SGD(twin.parameters(), CONFIG.behaviour_step_size).step()
+    th.testing.assert_close(model.logits.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_an_update_steps_each_member_on_its_own_rows_and_targets(offline):
+    model = make().learn(100)
+    learner, network = model.policy.learner, model.q_net
+    before, masks = copy.deepcopy(learner.moving.q_net), np.random.rand(2, 10, 3) < 0.5
+    masks[..., 0] = True
+    outcomes = [Outcome(np.random.randn(10), np.random.rand(10), th.randn(10, 3), allowed) for allowed in masks]
+    batch = Batch(th.randn(10, 3), np.random.randint(3, size=(10, 1)), np.arange(10) * 7, np.zeros(10, bool), outcomes)
+    network.behaviour.logits.layers()[-1][0].data.normal_()
+    network.units.batches, network.units.rewards.discount, network.units.rewards.end = 1000, 0.99, 1.0  # as in a shuffled log
+    model._is_offline, averaged = offline, copy.deepcopy(network.state_dict())
+    model._update(batch, observe(network, learner.moving, batch, 1.0, offline))
+    for name, parameter in network.named_parameters():  # The targets came from the average before the update.
+        parameter.data = averaged[name]
+    with th.no_grad():
+        unit, inputs = network.unit().item(), network.inputs(batch.observations)
+        following = [network.member_values(item.observations).numpy() / unit for item in outcomes]
+        without_prior = [network.q_net(network.inputs(item.observations)).numpy() for item in outcomes]
+        chances = [network.behaviour.logits(network.inputs(item.observations))[0].softmax(1).numpy() for item in outcomes]
+        values = (before(inputs) + network.prior_values(inputs)).numpy()
+    for member in range(4):
+        rows = [row for row in range(10) if learner.halves[7 * row, member]][:5]
+        outcome, every, errors = outcomes[member % 2], following[member % 2], []
+        scores = every[member]
+        if offline:
+            scores = (every.mean(0) if member % 2 else without_prior[0][member]) - every.std(0, ddof=1)
+            chance, caution = chances[member % 2], CONFIG.caution * (1 / (1 - network.units.rewards.discount) - 15)
+            rarity = np.minimum(np.log(chance.max(1, keepdims=True) / chance), 5)
+            scores = scores - caution * rarity * (every - (chance * every).sum(2, keepdims=True)).std(0, ddof=1)
+        for row in rows:
+            best = max(np.flatnonzero(outcome.masks[row]), key=lambda action: scores[row, action])
+            target = outcome.rewards[row] / unit + outcome.discounts[row] * every[member, row, best]
+            errors.append(target - values[member, row, batch.actions[row, 0]])
+        own = [[part[member] for part in layer] for layer in before.layers()]
+        steps = dense_step(own, inputs[rows], batch.actions[rows, 0], errors, [2, 1, 1], CONFIG.damping, size=5)
+        for old, new, step in zip(own, learner.moving.q_net.layers(), steps, strict=True):
+            found = th.cat([(after[member] - first).flatten() for first, after in zip(old, new, strict=True)])
+            np.testing.assert_allclose(found.detach(), learner.gain * step, atol=2e-3, rtol=1e-2)
+
+
+def test_the_prior_is_conditioned_as_a_gaussian_is():
+    prior, inputs, actions = Prior(5, 4, 3, 64), th.randn(6, 5), th.tensor([0, 0, 1, 0, 1, 1])
+    before, features = prior.weights.double().numpy(), prior.features(inputs).double().numpy()
+    prior.condition(inputs, th.eye(3)[actions], 0.01)
+    for action in range(3):
+        seen, noise = features[(actions == action).numpy()], 0.01 * np.square(features).sum(1).mean()
+        expected = np.linalg.solve(np.eye(len(before)) + seen.T @ seen / noise, before[..., action])
+        np.testing.assert_allclose(prior.weights[..., action], expected, atol=1e-4)
+    assert prior(inputs).mean(0).abs().max() < 1e-4
+
+
+def test_the_priors_pass_from_member_to_member_online_only():
+    model = make().learn(40)
+    learner, network, far = model.policy.learner, model.q_net, 30 * th.randn(5, 3)
+    for offline in False, True:
+        network.units.batches, before = CONFIG.prior_rotation - 1, network.prior(far)
+        observe(network, learner.moving, model._sample_batch(16), 0.9, offline)
+        distances = [(network.prior(far) - before.roll(turns, 0)).norm() for turns in range(4)]
+        assert np.argmin(distances) == (not offline)
+
+
+def test_rare_flags_keep_their_size_and_other_features_are_standardized():
+    features = th.stack([1e3 + 5 * th.randn(1000), 1e-3 * th.randn(1000), th.arange(1000) == 7, th.full((1000,), 9.0)], 1)
+    units = Units(4)
+    units.follow(features[:500], 1.0, pooled=False)
+    units.follow(features[500:], 0.5, pooled=False)
+    inputs = units(features)
+    assert inputs.square().sum(1).mean() == pytest.approx(1, rel=1e-3) and inputs.mean(0).abs().max() < 1e-3
+    np.testing.assert_allclose([*inputs.std(0)[:2], inputs[7, 2]], 0.5**0.5, rtol=1e-2)
+    assert not inputs[:, 3].any()
+
+
+def test_every_transition_belongs_to_half_of_the_members():
+    halves = make(n_chains=10).policy.learner.halves.float()
+    assert (halves.sum(1) == 5).all() and (halves.mean(0) - 0.5).abs().max() < 0.04
+
+
+def test_the_gain_rises_while_errors_agree_with_the_lead_and_falls_otherwise():
+    learner, lead = make().policy.learner, th.randn(4, 8)
+    for sign, end in (1, CONFIG.max_gain), (-1, CONFIG.min_gain):
+        for _ in range(50):
+            learner._set_gain(lead, sign * lead)
+        assert learner.gain == end
