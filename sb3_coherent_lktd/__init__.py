@@ -1,6 +1,8 @@
 """Coherent exploration and LKTD for Stable-Baselines3 and RL Zoo."""
 
 from sb3_coherent_lktd import envs
+from sb3_coherent_lktd.agents.ddpg import CoherentDDPG
+from sb3_coherent_lktd.agents.ddpg_policies import CoherentDDPGCnnPolicy, CoherentDDPGMultiInputPolicy, CoherentDDPGPolicy
 from sb3_coherent_lktd.agents.dqn import CoherentDQN
 from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNCnnPolicy, CoherentDQNMultiInputPolicy, CoherentDQNPolicy
 from sb3_coherent_lktd.coherent.a2c import CoherentA2C
@@ -41,6 +43,10 @@ __all__ = [
     "CoherentA2C",
     "CoherentActorCriticCnnPolicy",
     "CoherentActorCriticPolicy",
+    "CoherentDDPG",
+    "CoherentDDPGCnnPolicy",
+    "CoherentDDPGMultiInputPolicy",
+    "CoherentDDPGPolicy",
     "CoherentDQN",
     "CoherentDQNCnnPolicy",
     "CoherentDQNMultiInputPolicy",

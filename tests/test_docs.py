@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/coherent.md", "docs/dqn.md", "docs/lktd.md", "docs/offline.md", "docs/uncertainty.md"]
+    "page",
+    ["README.md", "docs/coherent.md", "docs/ddpg.md", "docs/dqn.md", "docs/lktd.md", "docs/offline.md", "docs/uncertainty.md"],
 )
 @pytest.mark.filterwarnings("ignore::sb3_coherent_lktd.PosteriorWarning")
 def test_the_examples_run(page, tmp_path, monkeypatch):

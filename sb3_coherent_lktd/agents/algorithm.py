@@ -42,7 +42,7 @@ class EnsembleAlgorithm(CheckedOffPolicyAlgorithm):
     def _finish_construction(self, given: dict[str, Any]) -> None:
         """End a subclass's constructor, whose arguments that are not ``None`` are ``given``."""
         self._chooses_steps = "n_steps" not in given
-        self._given = [*given, *self.policy_kwargs]
+        self._given = [*given, *given.get("policy_kwargs", ())]
         self._logs: dict[str, float] = {}
         if given.get("_init_setup_model"):
             self._setup_model()
@@ -103,12 +103,13 @@ class EnsembleAlgorithm(CheckedOffPolicyAlgorithm):
         critic, learner = self.policy.ensemble, self.policy.learner
         while critic.units.batches < critic.config.first_batches:
             observe(critic, learner.moving, self._sample_batch(batch_size), self.gamma)
-        if learner.moving.trains_extractor():
+        if trains_extractor := learner.moving.trains_extractor():
             self._update_learning_rate(self.policy.optimizer)
         for _ in range(gradient_steps):
             batch = self._sample_batch(batch_size)
-            encoded = observe(critic, learner.moving, batch, self.gamma, self._is_offline)
-            record = self._update(batch, encoded)
+            with th.inference_mode(not trains_extractor):  # The Kalman step needs no autograd, which is a tenth of its time.
+                encoded = observe(critic, learner.moving, batch, self.gamma, self._is_offline)
+                record = self._update(batch, encoded)
             self._n_updates += 1
             if self._n_updates % LOG_STRIDE == 0 or not self._logs:
                 self._logs = self._measure(encoded, record)
@@ -123,7 +124,7 @@ class EnsembleAlgorithm(CheckedOffPolicyAlgorithm):
             targets = td_targets(self._target_rule(batch), critic, encoded, share.rows)
         if trains_extractor := learner.moving.trains_extractor():
             inputs = th.cat([learner.moving.inputs(batch.observations), inputs[:, encoded.states.shape[1] :]], 1)
-        record = learner.update(critic, inputs, encoded.directions, targets, share)
+        record = learner.update(critic, inputs, encoded.directions, targets, share, self._is_offline)
         if trains_extractor:
             checks.check_finite("gradient", th.nn.utils.clip_grad_norm_(learner.parameters(), self.max_grad_norm).item())
             self.policy.optimizer.step()

@@ -50,6 +50,9 @@ class EnsembleQNetwork(Ensemble, QNetwork):
         self._build_members(encoding, self.net_arch, self.activation_fn, settings, config)
         self.behaviour = BehaviourModel(self.features_dim, encoding, config)
 
+    def weights(self) -> list[Tensor]:
+        return super().weights() + self.behaviour.logits.weights()
+
     def member_values(self, obs: PyTorchObs) -> Tensor:
         """Return (members, n, options), in the units of the rewards."""
         return self.outputs(self.inputs(obs)) * self.unit()

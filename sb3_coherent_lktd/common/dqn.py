@@ -48,7 +48,7 @@ class CheckedDQN(MaskedAlgorithm, DQN):
             actions, state = self._predict_without_epsilon(observation, state, episode_start, deterministic)
         if not deterministic and self.exploration_rate:
             actions = np.array(actions)
-            rows = actions.reshape(-1, *self.action_space.shape)
+            rows = actions.reshape(-1, *self.action_space.shape or ())
             for index in np.flatnonzero(np.random.random_sample(len(rows)) < self.exploration_rate):
                 rows[index] = self.action_space.sample()
         return redraw_forbidden(actions, action_masks, self.action_space), state

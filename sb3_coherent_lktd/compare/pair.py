@@ -16,7 +16,7 @@ from sb3_coherent_lktd.compare.report import number
 from sb3_coherent_lktd.zoo.registration import register
 
 #: Each stock algorithm's name in the Zoo, and ours
-OURS = {name: f"coherent_{name}" for name in ("a2c", "dqn", "ppo", "sac", "td3", "tqc")}
+OURS = {name: f"coherent_{name}" for name in ("a2c", "ddpg", "dqn", "ppo", "sac", "td3", "tqc")}
 #: The Zoo's entries often have a million steps, and ten such runs take most of a day.
 MOST_STEPS = 100_000
 EVALUATIONS = 10

@@ -44,12 +44,14 @@ class CriticConfig:
     early_batches: int = 64
     units_interval: int = 8
     prior_interval: int = 1
+    #: A log does not change, so with one the priors and the gain follow only one batch in so many.
+    offline_interval: int = 4
     #: From this batch on, the last layers make up for a drift of the returns' unit, so that the values stay as they are.
     settled_batches: int = 500
 
     #: The noise of the priors' conditioning. A prior that lingers near the data misleads a search, and is harmless in a log.
     prior_damping: float = 1e-3
-    offline_prior_damping: float = 0.02
+    offline_prior_damping: float = 0.005
     #: The batches between two rotations of the priors among the members. Without them, the member that is optimistic about
     #: a state may never have learned to reach it. 0 for none.
     prior_rotation: int = 1500
@@ -69,3 +71,49 @@ class CriticConfig:
     max_rarity: float = 5.0
     #: The behaviour model's step size. It needs no tuning, as its inputs and hidden layers are normalized.
     behaviour_step_size: float = 0.1
+
+
+@dataclass(frozen=True)
+class ActorCriticConfig(CriticConfig):
+    """Those of ``CoherentDDPG``. Actions are scaled to [-1, 1]."""
+
+    #: The actor climbs the members' mean, which is most accurate if each has seen all of the data.
+    bootstrap: bool = False
+    recent_share: float = 0.2
+    first_gain: float = 0.2
+    min_gain: float = 0.2
+    max_gain: float = 0.2
+    averaging: float = 0.22
+    prior_interval: int = 16
+    prior_rotation: int = 0
+
+    #: The hidden layers, unless ``net_arch`` is given
+    actor_arch: tuple[int, ...] = 64, 64
+    critic_arch: tuple[int, ...] = 128, 128
+    #: The steps in a target
+    steps: int = 3
+    #: The standard deviation of the noise on a target's action
+    target_noise: float = 0.2
+
+    #: The updates between two steps of the actor, and the rows of a batch that one takes
+    actor_interval: int = 2
+    actor_rows: int = 64
+    #: About how far a step moves the actions of its batch, before the tanh
+    actor_gain: float = 0.05
+    actor_damping: float = 0.04
+    #: The pull of the actions towards the middle of their range. Without it the tanh saturates, and has no slope left.
+    centring: float = 0.01
+    #: The actor climbs the members' mean less this many standard deviations, and in a bold episode plus that many.
+    pessimism: float = 0.5
+    optimism: float = 1.0
+    #: The rate of the actor's moving average, which ``predict`` uses. The moving actor's return jumps about.
+    actor_averaging: float = 0.01
+
+    #: The standard deviation of a calm episode's noise, and the share of its variance that lasts
+    calm_noise: float = 0.2
+    lasting_share: float = 0.5
+    #: That of a bold episode's, all of which lasts
+    bold_noise: float = 1.5
+    #: The random steps for each dimension of the action, and their limits. On less, an actor settles on a poor gait.
+    warm_up_per_dimension: int = 700
+    warm_up_limits: tuple[int, int] = 1000, 5000

@@ -71,7 +71,9 @@ class Learner(nn.Module):
         return Share(th.as_tensor(places, device=device), th.ones(places.shape, device=device))
 
     @th.no_grad()
-    def update(self, averaged: Ensemble, inputs: Tensor, directions: Tensor, targets: Tensor, share: Share) -> Record:
+    def update(
+        self, averaged: Ensemble, inputs: Tensor, directions: Tensor, targets: Tensor, share: Share, offline: bool = False
+    ) -> Record:
         """Move each member's values along some directions towards its targets.
 
         :param inputs: (n, inputs). If they have a graph, the extractor behind them is left with its gradient.
@@ -88,17 +90,18 @@ class Learner(nn.Module):
             first = trace.layers[0][0]
             gradients = (jacobian.terms[first][0].left * errors.unsqueeze(2) @ first) / -errors.numel()
             inputs.backward(th.zeros_like(inputs).index_add_(0, share.rows.flatten(), gradients.flatten(0, 1)))
-        if self.config.min_gain < self.config.max_gain:
-            self._set_gain((trace.outputs - averaged.q_net(own_inputs)).mul_(directions).sum(2), errors)
+        interval = self.config.offline_interval if offline else 1
+        if self.config.min_gain < self.config.max_gain and self.updates % interval == 0:
+            self._set_gain((trace.outputs - averaged.q_net(own_inputs)).mul_(directions).sum(2), errors, interval)
         self.step(Linearization(errors, jacobian))
         self.updates += 1
         self.error += weight_of_newest(self.updates, 0.01) * (error - self.error)
         return Record(errors, self.gain)
 
-    def _set_gain(self, lead: Tensor, errors: Tensor) -> None:
+    def _set_gain(self, lead: Tensor, errors: Tensor, updates: int = 1) -> None:
         """The gain rises while new errors agree with the weights' lead over their average, and falls when they are noise."""
         cosine = th.cosine_similarity(lead, errors, dim=1).mean().item()
-        gain = self.gain * math.exp(self.config.gain_rate * (cosine - self.config.gain_balance))
+        gain = self.gain * math.exp(updates * self.config.gain_rate * (cosine - self.config.gain_balance))
         self.gain = min(max(gain, self.config.min_gain), self.config.max_gain)
 
     def step(self, linearization: Linearization) -> None:
@@ -106,13 +109,8 @@ class Learner(nn.Module):
         config = self.config
         relative_step(linearization, self.moving.q_net.layers(), config.first_layer_share, config.damping, self.gain)
 
+    @th.no_grad()
     def average(self, averaged: Ensemble) -> None:
-        follow(averaged, self.moving, self.config.averaging * math.sqrt(self.gain))
+        th._foreach_lerp_(averaged.weights(), self.moving.weights(), self.config.averaging * math.sqrt(self.gain))
         for kept, newest in zip(averaged.features_extractor.buffers(), self.moving.features_extractor.buffers(), strict=True):
             kept.copy_(newest)
-
-
-@th.no_grad()
-def follow(averaged: nn.Module, moving: nn.Module, rate: float) -> None:
-    """Move one module's weights a share of the way to another's."""
-    th._foreach_lerp_([*averaged.parameters()], [*moving.parameters()], rate)  # type: ignore[arg-type]

@@ -65,6 +65,10 @@ class Ensemble(BaseModel):
         """The same for the perceptrons and the priors together."""
         return self.q_net(inputs) + self.prior_values(inputs)
 
+    def weights(self) -> list[Tensor]:
+        """Return what ``parameters`` does, with no walk through the modules that have none."""
+        return [*self.q_net.weights(), *self.features_extractor.parameters()]
+
     def trains_extractor(self) -> bool:
         return any(parameter.requires_grad for parameter in self.features_extractor.parameters())
 

@@ -61,8 +61,11 @@ class Perceptrons(nn.Module):
             self.register_parameter(f"weight{index}", nn.Parameter(weight_std * th.randn(members, outputs, inputs)))
             self.register_parameter(f"bias{index}", nn.Parameter(bias_std * th.randn(members, outputs)))
 
+    def weights(self) -> list[Any]:
+        return [*self._parameters.values()]
+
     def layers(self) -> list[Layer]:
-        flat: list[Any] = [*self._parameters.values()]
+        flat = self.weights()
         return [*zip(flat[::2], flat[1::2], strict=True)]
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -73,8 +76,10 @@ class Perceptrons(nn.Module):
         """Return the last layer's input and output."""
         outputs = inputs
         for index, (weight, bias) in enumerate(self.layers()):
-            inputs = self.activation(layer_norm(outputs, (weight.shape[2],))) if index else inputs.expand(len(weight), -1, -1)
-            outputs = th.baddbmm(bias.unsqueeze(1), inputs, weight.mT)
+            inputs = (
+                self.activation(layer_norm(outputs, weight.shape[2:])) if index else inputs.expand(weight.shape[0], -1, -1)
+            )
+            outputs = th.baddbmm(bias.unsqueeze(1), inputs, weight.transpose(1, 2))  # ONNX lacks `mT`.
         return inputs, outputs
 
     @th.no_grad()
@@ -92,27 +97,33 @@ class Perceptrons(nn.Module):
     def _activate(self, sums: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         shape = sums.shape[-1:]
         normalized, mean, inverse_std = th.native_layer_norm(sums, shape, None, None, _EPSILON)
-        if is_relu := type(self.activation) is nn.ReLU:
+        if type(self.activation) is nn.ReLU:
             activations = normalized.relu_()
+            through: Any = functools.partial(_through_relu, activations)
         else:
-            with th.enable_grad():
-                activations = self.activation(normalized.requires_grad_().clone())  # It may work in place.
+            activations, through = _differentiated(self.activation, normalized)
 
         def pullback(gradient: Tensor) -> Tensor:
-            if is_relu:
-                gradient = th.ops.aten.threshold_backward.default(gradient, activations, 0)
-            else:
-                (gradient,) = th.autograd.grad(activations, normalized, gradient)
-            wanted = True, False, False
-            return th.ops.aten.native_layer_norm_backward.default(
-                gradient, sums, shape, mean, inverse_std, None, None, wanted
-            )[0]
+            backward = th.ops.aten.native_layer_norm_backward.default
+            return backward(through(gradient), sums, shape, mean, inverse_std, None, None, (True, False, False))[0]
 
-        return activations if is_relu else activations.detach(), pullback
+        return activations, pullback
 
     def plain_activation(self, members: int = 1) -> Callable[[], nn.Module]:
         """Return the ``activation_fn`` of a stock MLP that holds some members side by side. It names only torch's classes."""
         return functools.partial(nn.Sequential, nn.GroupNorm(members, members, affine=False), self.activation_fn())
+
+
+def _through_relu(activations: Tensor, gradient: Tensor) -> Tensor:
+    return th.ops.aten.threshold_backward.default(gradient, activations, 0)
+
+
+def _differentiated(activation: nn.Module, inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Return any activation's outputs, and the map from a gradient at those to that at its inputs."""
+    with th.inference_mode(False), th.enable_grad():
+        leaf = inputs.clone().requires_grad_()
+        outputs = activation(leaf.clone())  # It may work in place.
+    return outputs.detach(), lambda gradient: th.autograd.grad(outputs, leaf, gradient)[0]
 
 
 def load_plain(mlp: nn.Module, layers: Sequence[Layer]) -> None:

@@ -37,11 +37,11 @@ def optimal_probabilities(states: ArrayLike) -> np.ndarray:
 
 def score_escape(model: EnsemblePredictor, level: float = 0.95) -> dict[str, np.ndarray]:
     """Return :func:`sb3_coherent_lktd.posterior.metrics.score` over the grid centres, at the model's own discount."""
-    centres, normalizer = grid_centres(), model._dqn.get_vec_normalize_env()
+    centres, normalizer = grid_centres(), model._owner.get_vec_normalize_env()
     if normalizer and normalizer.norm_reward:
         checks.refuse("norm_reward", True, "False in the model's VecNormalize, or its Q-values are not in the task's units")
     q = model.predict_q(centres, level, raw=normalizer is not None)
-    return metrics.score(q, optimal_q(centres, model._dqn.gamma))
+    return metrics.score(q, optimal_q(centres, model._owner.gamma))
 
 
 @functools.lru_cache(maxsize=4)

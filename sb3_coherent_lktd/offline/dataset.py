@@ -139,7 +139,7 @@ def _masks(
     )
     if masks is not None:
         taken = np.take_along_axis(masks, actions + [span.start for span in choices.spans(sizes)], 1)
-        columns.require("action_masks", masks, taken.all(1), "allow the action taken")
+        columns.require("action_masks", masks, np.asarray(taken.all(1)), "allow the action taken")
     if following is not None:
         columns.require("next_action_masks", following, choices.allows(following, sizes) | terminations, "allow some action")
     elif masks is not None:

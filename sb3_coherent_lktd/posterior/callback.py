@@ -41,7 +41,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         self._hooks: dict[str, RemovableHandle] = {}
 
     @property
-    def _dqn(self) -> Any:
+    def _owner(self) -> Any:
         return self.model
 
     def _init_callback(self) -> None:
@@ -55,7 +55,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
     def _on_training_start(self) -> None:
         self._unhook("step", "save")  # No callback is told of Ctrl-C, so the last run may have left them.
         self._run, self._next_save = self.model.start_time, 0.0
-        self._hooks["save"] = self._dqn.policy.optimizer.register_state_dict_pre_hook(lambda _: self._save_progress())
+        self._hooks["save"] = self._owner.policy.optimizer.register_state_dict_pre_hook(lambda _: self._save_progress())
 
     def _on_rollout_start(self) -> None:
         self._unhook("step")
@@ -67,7 +67,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
 
     def _on_rollout_end(self) -> None:
         self._unhook("step")
-        self._hooks["step"] = self._dqn.policy.optimizer.register_step_post_hook(self._record_update)
+        self._hooks["step"] = self._owner.policy.optimizer.register_step_post_hook(self._record_update)
 
     def _on_training_end(self) -> None:
         self._unhook("step", "save")

@@ -1,6 +1,7 @@
-"""Pictures of an ensemble. Each function takes an LKTD model or a ``QEnsembleCallback``, and returns a figure.
+"""Pictures of an ensemble. Each function takes a model with ``predict_q``, or a ``QEnsembleCallback``, and returns a figure.
 
-The maps cover two coordinates of a Box observation, and hold the others at those of ``observation``.
+The maps cover two coordinates of a Box observation, and hold the others at those of ``observation``. Of a Box action they
+vary the entry ``action_dimension``, and hold the others at the policy's own.
 """
 
 from collections.abc import Sequence
@@ -16,24 +17,52 @@ from matplotlib.patches import Patch, Rectangle
 from numpy.typing import ArrayLike
 
 from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.posterior.continuous import ActionSweep, BoxPredictor
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor, Observation
 from sb3_coherent_lktd.posterior.summary import QPosterior
 
 Bounds = tuple[tuple[float, float], tuple[float, float]]
+Predictor = EnsemblePredictor | BoxPredictor | ActionSweep
+
+#: The values of a Box action that stand side by side as discrete actions do, and those along a curve
+_FEW, _MANY = 5, 101
+
+
+def plot_q_curve(
+    model: BoxPredictor,
+    observation: Observation,
+    action_dimension: int = 0,
+    *,
+    level: float = 0.95,
+    raw: bool = False,
+    ax: Axes | None = None,
+) -> Figure:
+    """Plot the Q-value and its interval along one entry of a Box action, at one observation."""
+    sweep = ActionSweep(model, action_dimension, _MANY)
+    q = _at_one(sweep, observation, level=level, raw=raw)
+    ax = ax or plt.subplots(figsize=(5, 3.2), layout="constrained")[1]
+    ax.plot(sweep.values, q.mean.ravel(), label="Mean")
+    ax.fill_between(sweep.values, q.lower.ravel(), q.upper.ravel(), alpha=0.25, label=f"{100 * q.level:g}% interval")
+    ax.axvline(
+        sweep.own_actions(observation, raw)[0, action_dimension], color="C1", linestyle="--", label="The policy's action"
+    )
+    ax.set(xlabel=f"action[{action_dimension}]", ylabel="Q-value")
+    ax.legend()
+    return _figure(ax)
 
 
 def plot_q_densities(
-    model: EnsemblePredictor,
+    model: Predictor,
     observation: Observation,
     action_names: Sequence[str] | None = None,
     *,
+    action_dimension: int = 0,
     raw: bool = False,
     ax: Axes | None = None,
 ) -> Figure:
     """Plot the density of each action's Q-value at one observation. The legend has the vote shares."""
-    q = model.predict_q(observation, raw=raw)
-    if q.mean.size != q.mean.shape[-1]:
-        raise ValueError(f"`observation` must be a single one, but got a batch of {len(q.mean)}.")
+    model, action_names = _discrete(model, action_names, action_dimension)
+    q = _at_one(model, observation, raw=raw)
     ax = ax or plt.subplots(figsize=(5, 3.2), layout="constrained")[1]
     columns = q.samples.reshape(len(q.samples), -1).T
     for index, (name, values, share) in enumerate(
@@ -50,16 +79,17 @@ def plot_q_densities(
 
 
 def plot_vote_map(
-    model: EnsemblePredictor, action_names: Sequence[str] | None = None, *, cells: int = 10, **grid: Any
+    model: Predictor, action_names: Sequence[str] | None = None, *, cells: int = 10, action_dimension: int = 0, **grid: Any
 ) -> Figure:
     """Plot each action's share of the votes (eq. 22), and hatch the cells of which the replay buffer holds nothing.
 
     :param grid: The other arguments of :func:`predict_grid`.
     """
+    model, action_names = _discrete(model, action_names, action_dimension)
     (q, bounds), coordinates = predict_grid(model, cells, **grid), grid.get("coordinates", (0, 1))
     figure = plt.figure(figsize=(2.5 * q.votes.shape[1] + 1, 2.9), layout="constrained")
     panels = draw_shares(figure, q.votes.reshape(cells, cells, -1), bounds, action_names, coordinates)
-    buffer, normalizer = model._dqn.replay_buffer, model._dqn.get_vec_normalize_env()
+    buffer, normalizer = model._owner.replay_buffer, model._owner.get_vec_normalize_env()
     if buffer is None or buffer.size() == 0:  # A loaded model has none of its data.
         return figure
     visits = buffer.observations[: buffer.size()].reshape(buffer.size() * buffer.n_envs, -1)
@@ -75,14 +105,14 @@ def plot_vote_map(
     return figure
 
 
-def plot_value_surface(model: EnsemblePredictor, *, cells: int = 20, ax: Axes | None = None, **grid: Any) -> Figure:
-    """Plot the mean over the members of max Q, coloured by its standard deviation.
+def plot_value_surface(model: Predictor, *, cells: int = 20, ax: Axes | None = None, **grid: Any) -> Figure:
+    """Plot the mean over the members of max Q, or of Q at an actor's action, coloured by its standard deviation.
 
     :param ax: With ``projection="3d"``.
     :param grid: The other arguments of :func:`predict_grid`.
     """
     q, bounds = predict_grid(model, cells, **grid)
-    values = q.samples.max(-1).reshape(-1, cells, cells)
+    values = q.samples.reshape(len(q.samples), cells, cells, -1).max(-1)
     axes: Any = ax or plt.figure(figsize=(5.5, 4), layout="constrained").add_subplot(projection="3d")
     colours = plt.cm.ScalarMappable(plt.Normalize(0, values.std(0).max() or 1), "viridis")
     axes.plot_surface(*_centres(bounds, cells), values.mean(0), facecolors=colours.to_rgba(values.std(0)), shade=False)
@@ -97,7 +127,7 @@ def plot_value_surface(model: EnsemblePredictor, *, cells: int = 20, ax: Axes | 
 
 
 def predict_grid(
-    model: EnsemblePredictor,
+    model: Predictor,
     cells: int,
     *,
     coordinates: tuple[int, int] = (0, 1),
@@ -112,7 +142,7 @@ def predict_grid(
     :param observation: The values of the other entries. By default 0.
     :param raw: Whether all these are before the model's ``VecNormalize``, as they are by default if it has one.
     """
-    space, cells = model._dqn.observation_space, checks.count("cells", cells)
+    space, cells = model._owner.observation_space, checks.count("cells", cells)
     if not isinstance(space, spaces.Box) or len(space.shape) != 1 or space.shape[0] < 2:
         checks.refuse("observation_space", space, "a Box of vectors with two entries or more, for a map")
     if len(coordinates) != 2 or len({*coordinates} & {*range(space.shape[0])}) != 2:
@@ -123,7 +153,7 @@ def predict_grid(
     bounds = (limits[0, 0], limits[0, 1]), (limits[1, 0], limits[1, 1])
     points = np.zeros((cells**2, *space.shape)) + (0 if observation is None else np.asarray(observation))
     points[:, list(coordinates)] = np.stack(_centres(bounds, cells), axis=-1).reshape(-1, 2)
-    return model.predict_q(points, raw=model._dqn.get_vec_normalize_env() is not None if raw is None else raw), bounds
+    return model.predict_q(points, raw=model._owner.get_vec_normalize_env() is not None if raw is None else raw), bounds
 
 
 def draw_shares(
@@ -142,6 +172,20 @@ def draw_shares(
     panels[0].set_ylabel(f"obs[{coordinates[1]}]")
     figure.colorbar(image, ax=panels, label="Share of the votes")
     return panels
+
+
+def _discrete(model: Predictor, names: Sequence[str] | None, dimension: int) -> tuple[Predictor, Sequence[str] | None]:
+    if not isinstance(model, BoxPredictor):
+        return model, names
+    sweep = ActionSweep(model, dimension, len(names) if names else _FEW)
+    return sweep, names or [f"action[{dimension}] = {value:g}" for value in sweep.values]
+
+
+def _at_one(model: Predictor, observation: Observation, **kwargs: Any) -> QPosterior:
+    q = model.predict_q(observation, **kwargs)
+    if q.mean.size != q.mean.shape[-1]:
+        raise ValueError(f"`observation` must be a single one, but got a batch of {len(q.mean)}.")
+    return q
 
 
 def _centres(bounds: Bounds, cells: int) -> Sequence[np.ndarray]:

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_coherent_lktd.common import checks, choices
@@ -23,7 +22,7 @@ class EnsemblePredictor:
     _independent_members = False
 
     @property
-    def _dqn(self) -> Any:
+    def _owner(self) -> Any:
         return self
 
     def predict_q(
@@ -39,7 +38,7 @@ class EnsemblePredictor:
         :param action_masks: True for the actions that are allowed. The others are worth minus infinity.
         """
         level, samples = checks.between(0, 1)("level", level), self._q_samples(observation, raw, action_masks)
-        sizes = choices.choice_sizes(self._dqn.action_space)
+        sizes = choices.choice_sizes(self._owner.action_space)
         masks = None if action_masks is None else read_masks(action_masks, samples.shape[1:], sizes)
         result = summary.summarize(samples, level, masks, self._independent_members, sizes)
         if not self._independent_members:
@@ -59,17 +58,17 @@ class EnsemblePredictor:
         if not self.ensemble:
             remedy = f"One is kept every {self.ensemble.interval} updates, so train first" if self.ensemble.size else None
             raise ValueError(f"The ensemble has no members. {remedy or 'Train with an `ensemble_size` above 0'}.")
-        return self.ensemble.outputs(observations, spaces.flatdim(self._dqn.observation_space))
+        return self.ensemble.outputs(observations, spaces.flatdim(self._owner.observation_space))
 
     def _q_samples(self, observation: Any, raw: bool = False, action_masks: Any = None) -> np.ndarray:
         if not (self._independent_members or hasattr(self, "ensemble")):
             raise ValueError("There is no ensemble yet. Pass this callback to `learn` first.")
-        tensor, batched = read_observation(self._dqn, observation, raw)
+        tensor, batched = read_observation(self._owner, observation, raw)
         samples = self._member_values(tensor, action_masks)
         return samples if batched else samples[:, 0]
 
 
-def read_observation(model: BaseAlgorithm, observation: Any, raw: bool) -> tuple[PyTorchObs, bool]:
+def read_observation(model: Any, observation: Any, raw: bool) -> tuple[PyTorchObs, bool]:
     """Return a batch of tensors, and whether a batch was given.
 
     :param raw: Whether to apply the model's ``VecNormalize`` first.
@@ -102,7 +101,7 @@ class EnsemblePolicy:
         deterministic: bool = True,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        samples, space = self.source._q_samples(observation, action_masks=action_masks), self.source._dqn.action_space
+        samples, space = self.source._q_samples(observation, action_masks=action_masks), self.source._owner.action_space
         sizes = choices.choice_sizes(space)
         allowed = True if action_masks is None else read_masks(action_masks, samples.shape[1:], sizes)
         if self.rule == "vote":

@@ -9,6 +9,7 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_coherent_lktd.agents.ddpg import CoherentDDPG
 from sb3_coherent_lktd.agents.dqn import CoherentDQN
 from sb3_coherent_lktd.coherent.a2c import CoherentA2C
 from sb3_coherent_lktd.coherent.ppo import CoherentPPO
@@ -23,6 +24,7 @@ PACKAGE = "sb3_coherent_lktd"
 
 ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
     "coherent_a2c": CoherentA2C,
+    "coherent_ddpg": CoherentDDPG,
     "coherent_dqn": CoherentDQN,
     "coherent_ppo": CoherentPPO,
     "coherent_sac": CoherentSAC,

@@ -54,6 +54,16 @@ def sample_coherent_dqn(trial: Trial, n_actions: int, n_envs: int, additional_ar
     }
 
 
+def sample_coherent_ddpg(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "gamma": trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.99, 0.995]),
+        "train_freq": trial.suggest_categorical("train_freq", [1, 2, 4]),
+        "n_steps": trial.suggest_categorical("n_steps", [None, 1]),
+        "beta": trial.suggest_float("beta", 0.01, 1, log=True),
+        "prior_scale": trial.suggest_float("prior_scale", 0.1, 10, log=True),
+    }
+
+
 def convert_coherent_ppo(sampled: dict[str, Any]) -> dict[str, Any]:
     return _lengthen_blocks(hyperparams_opt.convert_onpolicy_params(sampled))
 
@@ -65,6 +75,7 @@ def _lengthen_blocks(hyperparams: dict[str, Any]) -> dict[str, Any]:
 
 SAMPLERS = {
     "coherent_a2c": sample_coherent_a2c,
+    "coherent_ddpg": sample_coherent_ddpg,
     "coherent_dqn": sample_coherent_dqn,
     "coherent_ppo": sample_coherent_ppo,
     "coherent_sac": sample_coherent_sac,
@@ -76,6 +87,7 @@ SAMPLERS = {
 #: These turn a stored trial's parameters into hyperparameters, for ``--trial-id``.
 CONVERTERS: dict[str, Any] = {
     "coherent_a2c": hyperparams_opt.convert_onpolicy_params,
+    "coherent_ddpg": dict,
     "coherent_dqn": dict,
     "coherent_ppo": convert_coherent_ppo,
     "coherent_sac": hyperparams_opt.convert_offpolicy_params,

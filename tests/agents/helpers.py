@@ -2,8 +2,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3_coherent_lktd import CoherentDQN
+from sb3_coherent_lktd import CoherentDDPG, CoherentDQN
 from tests.helpers import ToyEnv
+
+
+def make_ddpg(env=None, policy="MlpPolicy", cls=CoherentDDPG, **kwargs):
+    kwargs["policy_kwargs"] = {"net_arch": [16, 8]} | kwargs.get("policy_kwargs", {})
+    defaults = {"learning_starts": 20, "batch_size": 32, "buffer_size": 1000, "seed": 0, "device": "cpu"}
+    return cls(policy, env or ToyEnv(), **defaults | kwargs)
 
 
 def make(env=None, policy="MlpPolicy", cls=CoherentDQN, **kwargs):

@@ -31,10 +31,11 @@ def one_member(layers, inputs, activation=th.relu):
     return inputs
 
 
-def dense_step(layers, inputs, actions, errors, shares, damping, size=None, activation=th.relu):
+@th.enable_grad()
+def dense_step(layers, inputs, directions, errors, shares, damping, size=None, activation=th.relu):
     """εJᵀ(εJJᵀ + R)⁻¹e for one member, as a vector for each layer. `size` counts padding too."""
     layers = [[part.detach().double().requires_grad_() for part in layer] for layer in layers]
-    values = one_member(layers, inputs.double(), activation)[range(len(actions)), actions]
+    values = (one_member(layers, inputs.double(), activation) * directions).sum(1)
     blocks = [
         np.array([th.cat([*map(th.flatten, th.autograd.grad(value, layer, retain_graph=True))]).numpy() for value in values])
         for layer in layers
@@ -59,7 +60,7 @@ def test_the_step_is_the_dense_one_or_the_mean_of_its_parts(count, activation):
     parts = th.arange(count).chunk(2 if count > 256 else 1)
     for member in range(2):
         old, new = ([[part[member] for part in layer] for layer in each.layers()] for each in (before, network))
-        cases = [(inputs[member, rows], actions[member, rows], errors[member, rows].numpy()) for rows in parts]
+        cases = [(inputs[member, rows], th.eye(3)[actions[member, rows]], errors[member, rows].numpy()) for rows in parts]
         expected = [dense_step(old, *case, [2, 1, 1], 0.1, activation=activation()) for case in cases]
         for index in range(3):
             mean = np.mean([step[index] for step in expected], 0)
@@ -112,7 +113,7 @@ def test_an_update_steps_each_member_on_its_own_rows_and_targets(offline):
             target = outcome.rewards[row] / unit + outcome.discounts[row] * every[member, row, best]
             errors.append(target - values[member, row, batch.actions[row, 0]])
         own = [[part[member] for part in layer] for layer in before.layers()]
-        steps = dense_step(own, inputs[rows], batch.actions[rows, 0], errors, [2, 1, 1], CONFIG.damping, size=5)
+        steps = dense_step(own, inputs[rows], th.eye(3)[batch.actions[rows, 0]], errors, [2, 1, 1], CONFIG.damping, size=5)
         for old, new, step in zip(own, learner.moving.q_net.layers(), steps, strict=True):
             found = th.cat([(after[member] - first).flatten() for first, after in zip(old, new, strict=True)])
             np.testing.assert_allclose(found.detach(), learner.gain * step, atol=2e-3, rtol=1e-2)

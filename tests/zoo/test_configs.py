@@ -59,9 +59,10 @@ def test_every_entry_builds_a_model(file, entry, tmp_path):
 
 def parents_entries():
     folder = Path(exp_manager.__file__).parent / "hyperparams"
-    for name in [*ON_POLICY, *OFF_POLICY, "coherent_dqn"]:
-        for task, entry in yaml.safe_load((folder / f"{name.removeprefix('coherent_')}.yml").read_text()).items():
-            yield pytest.param(name, task, entry, id=f"{name}-{task}")
+    pairs = [(name, name.removeprefix("coherent_")) for name in [*ON_POLICY, *OFF_POLICY, "coherent_dqn"]]
+    for name, parent in [*pairs, *(("coherent_ddpg", parent) for parent in ("ddpg", "td3", "sac"))]:
+        for task, entry in yaml.safe_load((folder / f"{parent}.yml").read_text()).items():
+            yield pytest.param(name, task, entry, id=f"{name}-{parent}-{task}")
 
 
 @pytest.mark.parametrize(("name", "task", "entry"), list(parents_entries()))

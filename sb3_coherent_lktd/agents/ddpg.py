@@ -1,0 +1,226 @@
+"""DDPG with an ensemble of critics."""
+
+import functools
+import inspect
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import DDPG, TD3
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import get_action_dim
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.td3.policies import CnnPolicy, MultiInputPolicy, TD3Policy
+
+from sb3_coherent_lktd.agents.actor import exploring
+from sb3_coherent_lktd.agents.algorithm import EnsembleAlgorithm
+from sb3_coherent_lktd.agents.ddpg_policies import (
+    CoherentDDPGCnnPolicy,
+    CoherentDDPGMultiInputPolicy,
+    CoherentDDPGPolicy,
+    DDPGSettings,
+)
+from sb3_coherent_lktd.agents.exploration import next_noise, noisy_actions
+from sb3_coherent_lktd.common import checks, replay
+from sb3_coherent_lktd.common.boldness import Boldness
+from sb3_coherent_lktd.common.calls import holding
+from sb3_coherent_lktd.critic.calibration import Encoded
+from sb3_coherent_lktd.critic.learner import Record
+from sb3_coherent_lktd.critic.targets import ActorPolicy, Rule
+from sb3_coherent_lktd.critic.units import weight_of_newest
+from sb3_coherent_lktd.posterior.continuous import BoxPredictor
+
+SelfCoherentDDPG = TypeVar("SelfCoherentDDPG", bound="CoherentDDPG")
+
+#: What configs for TD3, SAC and TQC have beyond DDPG's arguments, at the top level and in ``policy_kwargs``
+_OF_OTHERS = (
+    *("policy_delay", "target_policy_noise", "target_noise_clip", "target_update_interval", "top_quantiles_to_drop_per_net"),
+    *("ent_coef", "target_entropy", "use_sde", "sde_sample_freq", "use_sde_at_warmup"),
+)
+_OF_OTHER_POLICIES = "n_critics", "share_features_extractor", "log_std_init", "use_expln", "clip_mean", "n_quantiles"
+
+
+class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
+    """DDPG whose actor and ensemble of critics move by LKTD's Kalman step, and which explores with noise that lasts.
+
+    It takes every argument of SB3's ``DDPG``, and the keyword-only ones below. It sets its own step sizes, target rate and
+    noise. The arguments of TD3, SAC and TQC are accepted too, and one warning names those that have no effect.
+
+    :param learning_rate: That of a features extractor with weights.
+    :param learning_starts: By default 700 steps for each dimension of the action, from 1,000 to 5,000.
+    :param batch_size: The transitions in one update. Each member learns from a quarter of them.
+    :param action_noise: It is added to the class's own noise.
+    :param n_steps: The steps in a target. By default 3.
+    :param n_chains: How many members the critic has.
+    :param beta: How fast the noise on the actor's last layer is renewed. 0 keeps it for a whole episode, and 1 for one step.
+    :param prior_scale: How much the members disagree before any data, in units of the task's own returns.
+    :param max_storage_mb: Most memory for the members.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": CoherentDDPGPolicy,
+        "CnnPolicy": CoherentDDPGCnnPolicy,
+        "MultiInputPolicy": CoherentDDPGMultiInputPolicy,
+    }
+    policy: CoherentDDPGPolicy
+    action_space: spaces.Box
+    policy_base = CoherentDDPGPolicy
+    self_set = "tau", *_OF_OTHERS, *_OF_OTHER_POLICIES
+    #: For a features extractor with weights
+    max_grad_norm = 10.0
+
+    def __init__(
+        self,
+        policy: str | type[CoherentDDPGPolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule | None = None,
+        buffer_size: int = 1_000_000,
+        learning_starts: int | None = None,
+        batch_size: int = 256,
+        tau: float | None = None,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int | None = None,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        n_chains: int = DDPGSettings.n_chains,
+        beta: float = DDPGSettings.beta,
+        prior_scale: float = DDPGSettings.prior_scale,
+        max_storage_mb: float = DDPGSettings.max_storage_mb,
+        **others: Any,
+    ) -> None:
+        n_steps = checks.optional(checks.count)("n_steps", n_steps)
+        arguments = locals()
+        given = {name: arguments[name] for name in inspect.signature(DDPG).parameters if arguments[name] is not None}
+        window = others.pop("stats_window_size", 100)  # DDPG alone lacks it.
+        if unknown := [name for name in others if name not in _OF_OTHERS]:
+            raise TypeError(f"{type(self).__name__} has no argument {checks.listed(unknown)}.")
+        self.settings = DDPGSettings(n_chains, beta, prior_scale, max_storage_mb)
+        changes = {"env": env, "learning_starts": learning_starts, "policy_kwargs": dict(policy_kwargs or {})}
+        arguments = {"learning_rate": 3e-4} | given | changes | {"_init_setup_model": False}
+        super().__init__(**arguments)
+        self._stats_window_size = window
+        #: The noise on the last layer, for each environment
+        self._noise: np.ndarray | None = None
+        self._boldness = Boldness(0)
+        self._finish_construction(given | others)
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        """Every environment passes through here, and before SB3's assertions about its action space."""
+        env = DDPG._wrap_env(env, verbose, monitor_wrapper)
+        space = env.action_space
+        if not (isinstance(space, spaces.Box) and space.is_bounded() and (space.low < space.high).all()):
+            checks.refuse("action_space", space, "a Box with finite bounds that differ. CoherentDQN takes discrete actions")
+        return env
+
+    def _read_settings(self) -> None:
+        super()._read_settings()
+        config = self.policy_class.config  # type: ignore[attr-defined]
+        if (starts := checks.optional(checks.whole)("learning_starts", self.learning_starts)) is None:
+            starts = int(np.clip(config.warm_up_per_dimension * get_action_dim(self.action_space), *config.warm_up_limits))
+        self.learning_starts = starts
+        self.policy_kwargs = {name: value for name, value in self.policy_kwargs.items() if name not in _OF_OTHER_POLICIES}
+        if self.policy_kwargs.get("net_arch") is None:  # Written out, so that a saved model does not depend on the default.
+            self.policy_kwargs["net_arch"] = {"pi": [*config.actor_arch], "qf": [*config.critic_arch]}
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        before, result = self._last_obs, super()._setup_learn(*args, **kwargs)
+        if self._last_obs is not before or self._noise is None:
+            self._noise, self._boldness = th.randn(self.policy.noise_shape(self.n_envs)).numpy(), Boldness(self.n_envs)
+        return result
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Return the actor's actions, as DDPG does. With ``deterministic=False`` they have noise, which ``state`` carries."""
+        return self.policy.predict(observation, state, episode_start, deterministic)
+
+    def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
+        assert self._last_episode_starts is not None
+        restarts, bold = self._boldness.restarts(self._last_episode_starts), self._boldness.bold
+        noise = next_noise(th.as_tensor(self._noise, device=self.device), self.beta, restarts, bold)
+        self._noise, actor = noise.cpu().numpy(), self.policy.actor_learner.moving
+        with holding(exploring, functools.partial(noisy_actions, actor, noise, bold, self.policy.config)):
+            return super()._sample_action(*args, **kwargs)
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: np.ndarray | dict[str, np.ndarray],
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        paid = reward if self._vec_normalize_env is None else self._vec_normalize_env.get_original_reward()
+        self._boldness.record(self.policy.unscale_action(buffer_action), paid, dones, infos)
+
+    def _default_steps(self) -> set[int]:
+        return {self.policy.config.steps}
+
+    def _target_rule(self, batch: replay.Batch) -> Rule:
+        return ActorPolicy(self.policy.actor_learner.actions, self.policy.config.target_noise)
+
+    def _update(self, batch: replay.Batch, encoded: Encoded) -> Record:
+        record, config, learner = super()._update(batch, encoded), self.policy.config, self.policy.actor_learner
+        if self._n_updates % config.actor_interval == 0:
+            optimism = config.optimism if self._boldness.bold.any() else -config.pessimism
+            learner.update(self.policy.critic, encoded.states[:: max(len(encoded.states) // config.actor_rows, 1)], optimism)
+            # The average soon forgets the first weights, which know nothing.
+            rate = weight_of_newest(self._n_updates // config.actor_interval + 1, config.actor_averaging)
+            learner.average(self.policy.actor, rate)
+        return record
+
+    def dump_logs(self) -> None:
+        self.logger.record("rollout/bold_share", self._boldness.bold.mean())
+        super().dump_logs()
+
+    def learn(
+        self: SelfCoherentDDPG,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "CoherentDDPG",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfCoherentDDPG:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+    def _action_values(self, observations: PyTorchObs, actions: th.Tensor) -> np.ndarray:
+        def evaluate(span: slice) -> th.Tensor:
+            return self.policy.critic.member_values(replay.rows(observations, span), actions[span])
+
+        return self._in_parts(evaluate, len(actions), 1)[..., 0]
+
+    def to_plain(self) -> TD3:
+        """Return a stock TD3 with the same deterministic actions, and with a critic for each member."""
+        policy = next(stock for stock in (CnnPolicy, MultiInputPolicy, TD3Policy) if isinstance(self.policy, stock))
+        plain = self._untrained(TD3, policy, self.policy.plain_arguments())
+        for actor, critic in (plain.actor, plain.critic), (plain.actor_target, plain.critic_target):
+            self.policy.actor.copy_into(actor)
+            self.policy.critic.copy_into(critic)
+        return plain
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer"], []
