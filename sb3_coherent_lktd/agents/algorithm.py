@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_coherent_lktd.agents.policies import LearnerPolicy
@@ -16,7 +17,7 @@ from sb3_coherent_lktd.critic.behaviour import spread
 from sb3_coherent_lktd.critic.calibration import Encoded, observe
 from sb3_coherent_lktd.critic.learner import Record
 from sb3_coherent_lktd.critic.settings import EnsembleSettings
-from sb3_coherent_lktd.critic.targets import Rule, td_targets
+from sb3_coherent_lktd.critic.targets import Bounded, Rule, td_targets
 
 SelfEnsemble = TypeVar("SelfEnsemble", bound="EnsembleAlgorithm")
 
@@ -120,8 +121,12 @@ class EnsembleAlgorithm(CheckedOffPolicyAlgorithm):
     def _update(self, batch: replay.Batch, encoded: Encoded) -> Record:
         critic, learner, inputs = self.policy.ensemble, self.policy.learner, encoded.inputs
         share = learner.deal(batch.identities)
+        rule = self._target_rule(batch)
+        if isinstance(self.replay_buffer, HerReplayBuffer):
+            # A relabelled step goes on past its goal, into states that no real step leaves. Nothing else holds their values.
+            rule = Bounded(rule, *(end / critic.unit().item() for end in critic.units.rewards.return_range(self.gamma)))
         with th.no_grad():
-            targets = td_targets(self._target_rule(batch), critic, encoded, share.rows)
+            targets = td_targets(rule, critic, encoded, share.rows)
         if trains_extractor := learner.moving.trains_extractor():
             inputs = th.cat([learner.moving.inputs(batch.observations), inputs[:, encoded.states.shape[1] :]], 1)
         record = learner.update(critic, inputs, encoded.directions, targets, share, self._is_offline)

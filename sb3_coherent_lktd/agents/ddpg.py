@@ -153,6 +153,7 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
         deterministic: bool | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Return the actor's actions, as DDPG does. With ``deterministic=False`` they have noise, which ``state`` carries."""
+        checks.check_observation(observation)
         return self.policy.predict(observation, state, episode_start, deterministic)
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -86,7 +86,9 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
                 checks.refuse("state", np.shape(state[0]), f"what `predict` returned for {shape[0]} observations")
             noise = (th.randn(shape) if state is None else th.as_tensor(state[0], dtype=th.float32)).to(self.device)
             calm = np.zeros(shape[0], bool)
-            noise = next_noise(noise, self.settings.beta, np.logical_or(calm, np.ravel(episode_start) == 1), calm)
+            noise = next_noise(
+                noise, self.settings.beta, calm if episode_start is None else np.logical_or(calm, episode_start), calm
+            )
             state, explore = (noise.cpu().numpy(),), functools.partial(noisy_actions, self.actor.mu, noise, calm, self.config)
         with holding(exploring, explore):
             return super().predict(observation, state, episode_start, deterministic is not False)

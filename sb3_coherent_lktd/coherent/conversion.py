@@ -20,6 +20,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from sb3_coherent_lktd.coherent import policies, sac_policies
 from sb3_coherent_lktd.coherent.actions import first_choices
 from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer
+from sb3_coherent_lktd.common.calls import keeping_rng
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
 
@@ -43,7 +44,7 @@ def from_plain(cls: Any, plain: Any, env: GymEnv | str | None, changes: dict[str
 
 def to_plain(model: Any, changes: dict[str, Any]) -> BaseAlgorithm:
     # Exporting from a callback must not change the course of the run.
-    with th.random.fork_rng(devices=[]), th.no_grad():
+    with keeping_rng(model.device), th.no_grad():
         return (_to_off_policy if isinstance(model, OffPolicyAlgorithm) else _to_on_policy)(model, changes)
 
 
@@ -83,7 +84,8 @@ def _to_off_policy(model: Any, changes: dict[str, Any]) -> BaseAlgorithm:
     actor = model.actor
     if hasattr(model, "action_noise_std"):  # TD3 explores with independent noise of the same size.
         zeros = np.zeros(model.action_space.shape)
-        changes = {"action_noise": NormalActionNoise(zeros, zeros + model.action_noise_std)} | changes
+        if not model.adds_action_noise:
+            changes = {"action_noise": NormalActionNoise(zeros, zeros + model.action_noise_std)} | changes
         return _convert(model.plain_class, model, [*policies.POLICY_ARGUMENTS], changes)
     changes = {"use_sde": actor.clip_mean > 0} | changes
     if changes["use_sde"]:

@@ -33,6 +33,9 @@ def speed_up(optimizer: th.optim.Optimizer) -> None:
         if group.get("foreach", False) is None and group.get("fused") is None and not group.get("differentiable"):
             can_fuse = type(optimizer) in (th.optim.Adam, th.optim.AdamW) and all(map(th.is_floating_point, group["params"]))
             group["fused" if can_fuse else "foreach"] = True
+            for parameter in group["params"] if can_fuse else ():
+                if "step" in (state := optimizer.state.get(parameter, {})):  # Unfused Adam keeps it on the CPU.
+                    state["step"] = state["step"].to(parameter.device)
 
 
 def check_gradients(optimizer: th.optim.Optimizer, *_: Any) -> None:

@@ -14,6 +14,7 @@ from stable_baselines3 import A2C, PPO, SAC, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.common.calls import keeping_rng
 
 _LIBRARIES = ("sb3_coherent_lktd.", "stable_baselines3.", "sb3_contrib.", "torch.")
 #: An error that mentions one of these comes from a part that differs from the stock class's.
@@ -77,7 +78,7 @@ def try_out(policy: Any, n_envs: int, trial: Callable[[Any], str | None]) -> Non
     numpy_state, fault = np.random.get_state(), None
     policy.set_training_mode(False)
     try:
-        with th.random.fork_rng(devices=[]), th.no_grad():
+        with keeping_rng(policy.device), th.no_grad():
             fault = trial(observations)
     except Exception as error:
         # Most errors say only that the policy is not ready, such as for a mask that is set later. Training will tell.

@@ -12,7 +12,7 @@ import torch as th
 from scipy import special
 from stable_baselines3 import TD3
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.noise import ActionNoise, NormalActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
@@ -134,14 +134,14 @@ class TD3Settings(NoiseSettings):
 
 
 class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
-    """SB3's ``TD3``, which explores with a last layer that drifts along a Markov chain, in place of ``action_noise``.
+    """SB3's ``TD3``, which explores with a last layer that drifts along a Markov chain.
 
     TD3 has no likelihood to learn the noise's size from. As in *Parameter Space Noise for Exploration*, the weight noise
     is scaled so that it moves the actions by a set distance. ``beta``, ``adaptive_noise``, ``weight_std_init`` and
     ``restart_on_update`` are those of :class:`CoherentSAC`.
 
     :param action_noise_std: That distance: the root mean square change of an action that is scaled to [-1, 1].
-        By default the size of ``action_noise`` if there is one, and otherwise 0.1.
+        By default the size of a ``NormalActionNoise``, which it replaces, and otherwise 0.1. Any other noise is added.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -191,13 +191,23 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
         self._construct(super().__init__, locals())
 
     @property
+    def _one_action_noise(self) -> Any:
+        return getattr(self.action_noise, "noises", [self.action_noise])[0]
+
+    @property
+    def adds_action_noise(self) -> bool:
+        """Plain Gaussian noise says no more than a size, and the coherent noise takes its place. Any other is added."""
+        noise = self._one_action_noise
+        return noise is not None and not (type(noise) is NormalActionNoise and not np.any(noise._mu))
+
+    @property
     def action_noise_std(self) -> float:
-        """If it was not set, it follows ``action_noise``, which a callback may anneal."""
+        """If it was not set, it follows a Gaussian ``action_noise``, which a callback may anneal."""
         if self.settings.action_noise_std is not None:
             return self.settings.action_noise_std
-        noise = getattr(self.action_noise, "noises", [self.action_noise])[0]
-        sigma = getattr(noise, "_sigma", getattr(noise, "sigma", DEFAULT_NOISE_STD))
-        return min(float(np.sqrt(np.mean(np.square(sigma)))), MOST_NOISE_STD)
+        if self.action_noise is None or self.adds_action_noise:
+            return DEFAULT_NOISE_STD
+        return min(float(np.sqrt(np.mean(np.square(self._one_action_noise._sigma)))), MOST_NOISE_STD)
 
     @action_noise_std.setter
     def action_noise_std(self, std: float | None) -> None:
@@ -205,14 +215,14 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
 
     def _read_settings(self) -> None:
         super()._read_settings()
-        if self.action_noise is not None:
+        if self.action_noise is not None and not self.adds_action_noise:
             read = f"with `action_noise_std`={self.action_noise_std:.3g}"
             warnings.warn(f"Coherent exploration takes the place of `action_noise`, {read}.", stacklevel=2)
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        return super()._sample_action(learning_starts, None, n_envs)
+        return super()._sample_action(learning_starts, action_noise if self.adds_action_noise else None, n_envs)
 
     def _adapt_noise(self, mean: np.ndarray, calm_variance: np.ndarray) -> None:
         # The expected distance, and not this step's: that would fight a slow chain, and pull it back to the mean.

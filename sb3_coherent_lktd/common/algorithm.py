@@ -9,6 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_coherent_lktd.common import checks, migrations, saving
+from sb3_coherent_lktd.common.calls import keeping_grad_mode
 from sb3_coherent_lktd.common.settings import Settings
 
 SelfChecked = TypeVar("SelfChecked", bound="CheckedAlgorithm")
@@ -44,6 +45,14 @@ class CheckedAlgorithm(BaseAlgorithm):
         result = super()._setup_learn(*args, **kwargs)
         self._check_step(self._last_obs)
         return result
+
+    def learn(self: SelfChecked, *args: Any, **kwargs: Any) -> SelfChecked:
+        with keeping_grad_mode():
+            return super().learn(*args, **kwargs)  # type: ignore[safe-super]
+
+    def predict(self, observation: Any, *args: Any, **kwargs: Any) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        checks.check_observation(observation)
+        return super().predict(observation, *args, **kwargs)
 
     def _check_step(self, observations: Any, rewards: np.ndarray | float = 0.0, infos: Iterable[dict[str, Any]] = ()) -> None:
         """Take what the environments return, at every step, and raise if any of it is not finite.

@@ -40,6 +40,19 @@ def holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]
         variable.reset(token)
 
 
+@contextlib.contextmanager
+def keeping_grad_mode() -> Iterator[None]:
+    """Leave autograd as it was found. Ctrl-C can strike while one of torch's own contexts is switching it."""
+    enabled = th.is_grad_enabled()
+    with th.inference_mode(th.is_inference_mode_enabled()), th.set_grad_enabled(enabled):
+        yield
+
+
+def keeping_rng(device: th.device) -> contextlib.AbstractContextManager[None]:
+    """Leave torch's generators as they were found: that of the CPU, and that of a model's device."""
+    return th.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 class WeakCall:
     """Calls a method without keeping its object alive. A pickled or copied one does nothing."""
 

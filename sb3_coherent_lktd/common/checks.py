@@ -147,3 +147,11 @@ def check_finite(what: str, values: Any) -> None:
             check_finite(f"{what} (key {key!r})", array)
     elif not (math.isfinite(values) if isinstance(values, float) else _all_finite(values)):
         raise ValueError(f"Non-finite {what}: training stopped, and the weights are those of the last good step.")
+
+
+def check_observation(observation: Any) -> None:
+    """Refuse a NaN or an infinity in what ``predict`` is given. What is no array of numbers is left for SB3 to refuse."""
+    for part in observation.values() if isinstance(observation, dict) else [observation]:
+        array = np.asarray(() if isinstance(part, tuple) and any(isinstance(item, dict) for item in part) else part)
+        if array.dtype.kind == "f" and not _all_finite(array):
+            raise ValueError("`observation` holds a NaN or an infinity.")

@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy
 
 from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.common.masked_evaluation import masks_for
 from sb3_coherent_lktd.common.masks import MaskedAlgorithm, masking, redraw_forbidden
 
 Prediction = tuple[np.ndarray, tuple[np.ndarray, ...] | None]
@@ -44,6 +45,8 @@ class CheckedDQN(MaskedAlgorithm, DQN):
 
         :param action_masks: (batch, actions), true for those that are allowed.
         """
+        checks.check_observation(observation)
+        action_masks = masks_for(observation) if action_masks is None else action_masks
         with masking(self.policy.q_net, action_masks):
             actions, state = self._predict_without_epsilon(observation, state, episode_start, deterministic)
         if not deterministic and self.exploration_rate:

@@ -9,10 +9,10 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_coherent_lktd.common import choices, replay
 from sb3_coherent_lktd.common.calls import hooked
+from sb3_coherent_lktd.common.masked_evaluation import current_masks, mask_evaluations, offers_masks
 from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
 
 
@@ -54,13 +54,6 @@ def redraw_forbidden(actions: np.ndarray, masks: Any, space: spaces.Space) -> np
     return rows.reshape(np.shape(actions))
 
 
-def _offers_masks(env: VecEnv) -> bool:
-    if not env.has_attr("action_masks"):
-        return False
-    # To fetch a method from another process would pickle its whole environment.
-    return isinstance(env.unwrapped, SubprocVecEnv) or callable(env.get_attr("action_masks")[0])
-
-
 class MaskedAlgorithm(CheckedOffPolicyAlgorithm):
     """Holds to an environment's ``action_masks()``, and stores them for the targets."""
 
@@ -69,15 +62,19 @@ class MaskedAlgorithm(CheckedOffPolicyAlgorithm):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         result = super()._setup_learn(*args, **kwargs)
-        self._has_masks = self.env is not None and _offers_masks(self.env)
+        self._has_masks = self.env is not None and offers_masks(self.env)
         if self._has_masks and not replay.is_plain(self.replay_buffer):
             warnings.warn("With this replay buffer `action_masks()` holds for acting, and not for the targets.", stacklevel=2)
         return result
 
+    def _init_callback(self, *args: Any, **kwargs: Any) -> BaseCallback:
+        mask_evaluations(callback := super()._init_callback(*args, **kwargs))
+        return callback
+
     def _action_masks(self) -> np.ndarray | None:
         if self.env is None or not self._has_masks:
             return None
-        return np.stack([np.ravel(mask) for mask in self.env.env_method("action_masks")])
+        return current_masks(self.env)
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
         if (masks := self._action_masks()) is None:

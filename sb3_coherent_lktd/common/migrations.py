@@ -47,4 +47,4 @@ def update_ensemble_state(policy: Any, state: dict[str, Any], prefix: str, *_: A
     progress, rewards = state[f"{prefix}learner._extra_state"].tensor_split([3])
     state[f"{prefix}learner._extra_state"] = progress
     for network in "q_net", "q_net_target", "learner.moving":
-        state[f"{prefix}{network}.units._extra_state"] = th.cat([progress[:1], rewards])
+        state[f"{prefix}{network}.units._extra_state"] = th.cat([progress[:1], rewards, rewards.new_zeros(2)])

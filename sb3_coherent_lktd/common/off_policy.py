@@ -94,7 +94,10 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         if isinstance(self.action_noise, VectorizedActionNoise) and self.action_noise.n_envs != self.n_envs:
             self.action_noise = self.action_noise.base_noise
-        return super()._setup_learn(*args, **kwargs)
+        before, result = self._last_obs, super()._setup_learn(*args, **kwargs)
+        if self._last_obs is not before:
+            end_episodes(vars(self).get("replay_buffer"))
+        return result
 
     def _untrained(self, stock: type[Stock], policy: Any, policy_kwargs: dict[str, Any]) -> Stock:
         """Return a model of a stock class for the same task, whether or not this one has an environment."""
@@ -148,7 +151,20 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
         infos: list[dict[str, Any]],
     ) -> None:
         self._check_step(new_obs, reward, infos)
+        if not getattr(replay_buffer, "handle_timeout_termination", True):
+            replay_buffer.timeouts[replay_buffer.pos % replay_buffer.buffer_size] = 0  # `end_episodes` may have set it.
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+
+
+def end_episodes(buffer: ReplayBuffer | None) -> None:
+    """Mark the newest transitions as truncations, so that no return and no relabelled goal crosses a reset."""
+    if not isinstance(buffer, ReplayBuffer) or not buffer.size():
+        return
+    if isinstance(buffer, HerReplayBuffer):
+        buffer.truncate_last_trajectory()
+    elif not buffer.optimize_memory_usage:  # There the reset overwrites the next observation, and SB3 ends the episode.
+        unfinished = buffer.dones[buffer.pos - 1] == 0
+        buffer.dones[buffer.pos - 1, unfinished] = buffer.timeouts[buffer.pos - 1, unfinished] = 1
 
 
 def deal_out(buffer: ReplayBuffer, n_envs: int) -> ReplayBuffer:

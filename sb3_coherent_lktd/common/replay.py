@@ -1,5 +1,6 @@
 """Read a replay buffer by position, which SB3's ``sample`` keeps to itself: for masks, several returns and lasting halves."""
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecNormalize
@@ -16,6 +18,8 @@ from sb3_coherent_lktd.common.choices import choice_sizes
 #: The age in steps below which recent transitions are all about equally likely
 _FRESH = 30
 _REDRAWS = 20
+#: The rows of HER's buffer that show how long its episodes are
+_EPISODE_ROWS = 1000
 
 
 class Outcome(NamedTuple):
@@ -39,6 +43,8 @@ class Batch(NamedTuple):
     #: Whether an episode ends there, for any reason
     ends: np.ndarray
     outcomes: list[Outcome]
+    #: The most steps that rewards go on for, where the discounts do not show it
+    longest: float = math.inf
 
 
 def each(function: Callable[..., Any], *observations: Any) -> Any:
@@ -82,7 +88,7 @@ def sample(
     :param recent: The share of them whose age is log-uniform, and not uniform.
     """
     if not is_plain(buffer):
-        return _from_samples(buffer.sample(size, env=env), gamma, buffer.action_space)
+        return _from_samples(buffer, size, gamma, env)
     ages, envs = _draw(buffer, size, recent)
     # (size, steps): each transition and those after it, of which the first `available` belong together
     places, columns = (buffer.pos - 1 - ages[:, None] + np.arange(max(lengths))) % buffer.buffer_size, envs[:, None]
@@ -130,19 +136,24 @@ def _typed(actions: np.ndarray, space: spaces.Space) -> np.ndarray:
     return actions.astype(np.float32 if isinstance(space, spaces.Box) else np.int64, copy=False)
 
 
-def _from_samples(samples: Any, gamma: float, space: spaces.Space) -> Batch:
-    """Such transitions are known by their contents alone, so equal ones count as one."""
+def _from_samples(buffer: ReplayBuffer, size: int, gamma: float, env: VecNormalize | None) -> Batch:
+    """Such transitions are known by their contents alone, so equal ones count as one.
+
+    They are drawn as they are stored, and normalized here. Otherwise their contents would drift with ``VecNormalize``.
+    """
+    samples: Any = buffer.sample(size, env=None)
     rewards, dones = (item.flatten().cpu().numpy() for item in (samples.rewards, samples.dones))
-    actions, discounts = (
-        _typed(samples.actions.cpu().numpy().reshape(len(dones), -1), space),
-        getattr(samples, "discounts", None),
-    )
+    actions = _typed(samples.actions.cpu().numpy().reshape(len(dones), -1), buffer.action_space)
+    discounts = getattr(samples, "discounts", None)
     discounts = (1 - dones) * (gamma if discounts is None else discounts.flatten().cpu().numpy())
-    identities = [0] * len(dones)
-    for item in samples.actions, samples.rewards, samples.observations, samples.next_observations:
-        for part in item.values() if isinstance(item, dict) else [item]:
-            identities = [
-                zlib.crc32(row.tobytes(), so_far) for row, so_far in zip(part.cpu().numpy(), identities, strict=True)
-            ]
-    outcome = Outcome(rewards, discounts, samples.next_observations)
-    return Batch(samples.observations, actions, np.array(identities), dones > 0, [outcome])
+    pair = [each(lambda part: part.cpu().numpy(), item) for item in (samples.observations, samples.next_observations)]
+    parts = [actions, rewards]
+    for item in pair:
+        parts += item.values() if isinstance(item, dict) else [item]
+    contents = np.concatenate([np.ascontiguousarray(part).reshape(len(dones), -1).view(np.uint8) for part in parts], 1)
+    identities = np.array([zlib.crc32(row) for row in contents])
+    first, following = (each(buffer.to_torch, buffer._normalize_obs(item, env)) for item in pair)
+    outcome = Outcome(buffer._normalize_reward(rewards, env), discounts, following)
+    # A relabelled goal is reached within its episode, but HER marks no end there.
+    longest = buffer.ep_length[:_EPISODE_ROWS].max() or math.inf if isinstance(buffer, HerReplayBuffer) else math.inf
+    return Batch(first, actions, identities, dones > 0, [outcome], longest)

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import threading
+import time
 import traceback
 import warnings
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 FOLDER = Path(os.environ.get("RUN_FOLDER", ""))
 MOST_WARNINGS = 5
@@ -27,9 +28,15 @@ class Recorder(BaseCallback):
 
     def __init__(self) -> None:
         super().__init__()
+        self.started = time.process_time()
         self.episodes: list[tuple[int, float]] = []
         self.changes, self.pairs = 0.0, 0
         self.last: tuple[np.ndarray, np.ndarray] | None = None
+
+    def _on_training_start(self) -> None:
+        for callback in self.locals["callback"].callbacks:
+            if isinstance(callback, EvalCallback):
+                callback.deterministic = True  # The Zoo's is random on Atari and MiniGrid.
 
     def _on_step(self) -> bool:
         if "infos" not in self.locals:  # ARS has a loop of another kind.
@@ -65,6 +72,7 @@ class Recorder(BaseCallback):
             "evaluation": [float(f"{reward:.4g}") for reward in evaluations["results"].mean(axis=1)],
             "training": training,
             "continuity_cost": float(f"{self.changes / self.pairs:.4g}") if self.pairs else None,
+            "processor_seconds": round(time.process_time() - self.started, 1),
             "warnings": [*dict.fromkeys(warned)][:MOST_WARNINGS],
         }
         (FOLDER / "curves.json").write_text(json.dumps(curves, allow_nan=False))

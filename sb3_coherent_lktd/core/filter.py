@@ -115,6 +115,8 @@ def working_dtype(
     weight_std = weight_std if scale is None else weight_std * scale.max()
     accurate = beta * (2 - beta) * FLOAT32_CONDITIONING >= 1  # The conditioning is at most 1 / (2β - β²).
     accurate = accurate or conditioning(features, weight_std, action_std, beta) <= FLOAT32_CONDITIONING
+    if not accurate and features.device.type == "mps":
+        raise ValueError("This noise needs float64, which Apple's MPS lacks. Use `device`='cpu', or a `beta` of 0.01 or more.")
     return features.dtype if accurate else th.float64
 
 

@@ -38,7 +38,7 @@ def observe(averaged: Ensemble, moving: Ensemble, batch: Batch, gamma: float, of
     features = averaged.extract_features(every, averaged.features_extractor)
     units.rewards.add(batch, weight_of_newest(units.batches, 1e-4))
     if is_early or units.batches % config.units_interval == 0:
-        _set_units(averaged, moving, features[:size], gamma)
+        _set_units(averaged, moving, features[:size], units.rewards.return_size(gamma, batch.longest))
 
     states = units(features)
     inputs, directions = averaged.encoding.encode(states[:size], th.as_tensor(batch.actions, device=states.device))
@@ -53,11 +53,10 @@ def observe(averaged: Ensemble, moving: Ensemble, batch: Batch, gamma: float, of
     return Encoded(states[:size], inputs, directions, states[size:], rewards, discounts)
 
 
-def _set_units(averaged: Ensemble, moving: Ensemble, features: Tensor, gamma: float) -> None:
+def _set_units(averaged: Ensemble, moving: Ensemble, features: Tensor, return_size: float) -> None:
     config, units, learned = averaged.config, averaged.units, moving.trains_extractor()
     count = max(min(units.batches, config.early_batches), units.batches // config.units_interval)
     units.follow(features, weight_of_newest(count, 0.05 if learned else 1e-3), pooled=learned)
-    return_size = units.rewards.return_size(gamma)
     if units.batches > config.settled_batches:
         # A jump of the unit, as at a first real reward, voids the values anyway, so only a drift is made up for.
         ratio = min(max(units.return_size.item() / return_size, 0.975), 1.025)

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 #: The sizes of the constant and of the random features, beside inputs of length 1
 _CONSTANT, _RANDOM = 1 / 2, 1 / 6
+#: An input counts as no larger than this. The prior at an outlier would otherwise dwarf every error in its batch.
+_REACH = 10.0
 #: Most rows in one conditioning, since its cost is cubic in them
 _MAX_ROWS = 128
 
@@ -32,6 +34,7 @@ class Prior(nn.Module):
         self.register_buffer("weights", weights - weights.mean(1, keepdim=True))
 
     def features(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.clamp(-_REACH, _REACH)
         return th.cat([inputs, th.addmm(self.thresholds, inputs, self.projection).relu_()], 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -40,7 +43,8 @@ class Prior(nn.Module):
         return (self.features(inputs) @ weights.flatten(1)).view(-1, *weights.shape[1:]).transpose(0, 1)
 
     def gradient(self, inputs: Tensor, mixture: Tensor) -> Tensor:
-        """Return the gradient at (n, inputs) of the first output, summed over the members with (members, n) weights."""
+        """Return the first output's gradient in those of (n, inputs) within reach, summed with (members, n) weights."""
+        inputs = inputs.clamp(-_REACH, _REACH)
         linear, random = (mixture.T @ self.weights[..., 0].T).tensor_split([inputs.shape[1]], 1)
         return linear.addmm(random * (th.addmm(self.thresholds, inputs, self.projection) > 0), self.projection.T)
 

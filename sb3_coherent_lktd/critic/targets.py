@@ -92,3 +92,15 @@ class ActorPolicy:
         actions = self.actor(states)
         actions = actions.add(th.randn_like(actions), alpha=self.noise).clamp_(-1, 1)
         return FixedPolicy(actions).next_values(critic, states, rows)
+
+
+@dataclass
+class Bounded:
+    """Another rule's values, kept within what the rewards can add up to."""
+
+    rule: Rule
+    low: float
+    high: float
+
+    def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
+        return self.rule.next_values(critic, states, rows).clamp_(self.low, self.high)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sb3_coherent_lktd.common.calls import hooked
 from sb3_coherent_lktd.core.jacobian import Linearized, perceptron_jacobian
+from sb3_coherent_lktd.lktd.follower import WHAT_WORKS
 from sb3_coherent_lktd.lktd.optimizer import LKTD, refuse_actor
 
 #: An activation's derivative, from its output
@@ -40,6 +41,11 @@ class LKTDPolicy(DQNPolicy):
     def __init__(self, *args: Any, optimizer_class: type[th.optim.Optimizer] = LKTD, **kwargs: Any) -> None:
         refuse_actor("an actor", "use_sde" in kwargs, args[1] if len(args) > 1 else kwargs["action_space"])
         super().__init__(*args, optimizer_class=optimizer_class, **kwargs)  # type: ignore[misc]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "quantile_net":  # The first thing that QR-DQN asks of its policy
+            raise ValueError(f"LKTD cannot train QRDQN's quantiles. {WHAT_WORKS}")
+        return super().__getattr__(name)
 
     def _build(self, lr_schedule: Schedule) -> None:
         super()._build(lr_schedule)

@@ -15,7 +15,7 @@ from sb3_coherent_lktd.critic.targets import FixedPolicy, Rule
 from sb3_coherent_lktd.critic.units import horizon
 from sb3_coherent_lktd.offline import columns, sources
 from sb3_coherent_lktd.offline.dataset import Dataset
-from sb3_coherent_lktd.offline.queries import in_space, masks_at, policy_actions
+from sb3_coherent_lktd.offline.queries import in_space, masks_at, owner_of, policy_actions
 from sb3_coherent_lktd.offline.support import MAX_ROWS, Walks, walk
 from sb3_coherent_lktd.posterior.summary import PosteriorWarning, student_interval
 
@@ -80,7 +80,7 @@ def evaluate_offline(
         checks.refuse("policy", policy, "an object with SB3's `predict`")
     if checks.optional(checks.count)("n_steps", kwargs.get("n_steps")) not in (None, 1):
         checks.refuse("n_steps", kwargs["n_steps"], "1, as longer returns would value the policy that made the log")
-    owner = getattr(policy, "source", policy)  # A model knows the actions and states that a log may lack.
+    owner = owner_of(policy)  # A model knows the actions and states that a log may lack.
     given = [kwargs.pop(name, getattr(owner, name, None)) for name in ("observation_space", "action_space")]
     model, log = _Evaluator._from_data(data, "MlpPolicy", given[0], given[1], kwargs | {"gamma": gamma, "seed": seed})
 

@@ -11,15 +11,21 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_coherent_lktd.common import replay
 from sb3_coherent_lktd.offline import columns
 from sb3_coherent_lktd.offline.dataset import Dataset
+from sb3_coherent_lktd.posterior.predictor import EnsemblePolicy
 
 _CHUNK = 1024
 #: The rows that are searched for an observation's mask
 _SEARCHED = 20_000
 
 
+def owner_of(policy: Any) -> Any:
+    """Return the model behind an ensemble's policy, or else the policy itself."""
+    return policy.source._owner if isinstance(policy, EnsemblePolicy) else policy
+
+
 def policy_actions(policy: Any, log: Dataset, observations: Any, masks: np.ndarray | None) -> np.ndarray:
     """A model gets the observations through its ``VecNormalize``, and any other policy gets them as they were logged."""
-    model, parts = getattr(policy, "source", policy), []
+    model, parts = owner_of(policy), []
     takes_masks = masks is not None and "action_masks" in inspect.signature(policy.predict).parameters
     for start in range(0, replay.length(observations), _CHUNK):
         span, options = slice(start, start + _CHUNK), {}

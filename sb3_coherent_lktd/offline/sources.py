@@ -30,7 +30,8 @@ class Source(NamedTuple):
     mid_episode: tuple[int, ...] = ()
 
 
-def read(data: Data, max_storage_mb: float) -> Source:
+def read(data: Data, max_storage_mb: float, observation_space: spaces.Space | None = None) -> Source:
+    """:param observation_space: The model's, if it has one. Of a Minari dataset's Dict, only its keys are read."""
     if isinstance(data, str | os.PathLike):
         if Path(data).suffix == ".npz":
             with np.load(data) as arrays:
@@ -38,10 +39,18 @@ def read(data: Data, max_storage_mb: float) -> Source:
         data = load_from_pkl(Path(data))
     if isinstance(data, ReplayBuffer):
         check_size(data.size() * data.n_envs, data.observation_space, max_storage_mb)
+        if not data.handle_timeout_termination and (data.dones > data.timeouts).any():
+            raise ValueError(
+                "This buffer has `handle_timeout_termination`=False, so it does not tell a time limit from a real end. "
+                "If every end in it is real, set that attribute to True. Otherwise pass arrays with `truncations`."
+            )
         return from_buffer(data)
     if hasattr(data, "iterate_episodes"):
-        check_size(data.total_steps, data.observation_space, max_storage_mb)
-        return _from_minari(data)
+        space = data.observation_space
+        if isinstance(space, spaces.Dict) and isinstance(observation_space, spaces.Dict):
+            space = spaces.Dict({key: part for key, part in space.items() if key in observation_space.spaces})
+        check_size(data.total_steps, space, max_storage_mb)
+        return _from_minari(data, space)
     if not isinstance(data, Mapping):
         checks.refuse("data", type(data), "a mapping of arrays, an SB3 replay buffer or its path, or a Minari dataset")
     return _from_mapping(data)
@@ -98,11 +107,12 @@ def from_buffer(buffer: ReplayBuffer) -> Source:
     }
     if (masks := replay.next_masks(buffer)) is not None:
         columns["stored_masks"] = column(masks)
-    overwritten = tuple(range(0, len(dones), max(count, 1))) if buffer.full and buffer.pos else ()
+    # Nothing tells a buffer that is just full from one that has gone round a whole number of times.
+    overwritten = tuple(range(0, len(dones), max(count, 1))) if buffer.full else ()
     return Source(columns, buffer.observation_space, buffer.action_space, overwritten)
 
 
-def _from_minari(dataset: Any) -> Source:
+def _from_minari(dataset: Any, space: spaces.Space) -> Source:
     episodes = list(dataset.iterate_episodes())
     if not episodes:
         raise ValueError("The data has no transitions.")
@@ -111,7 +121,13 @@ def _from_minari(dataset: Any) -> Source:
         for name in ("actions", "rewards", "terminations", "truncations")
     }
     columns["truncations"][np.cumsum([len(episode.rewards) for episode in episodes]) - 1] = True
-    for name, span in ("observations", slice(-1)), ("next_observations", slice(1, None)):
-        parts = [replay.rows(episode.observations, span) for episode in episodes]
-        columns[name] = replay.each(lambda *arrays: np.concatenate(arrays), *parts)
-    return Source(columns, dataset.observation_space, dataset.action_space)
+    states: dict[str, list[Any]] = {"observations": [episode.observations for episode in episodes]}
+    if isinstance(space, spaces.Dict):
+        states["observations"] = [{key: whole[key] for key in space} for whole in states["observations"]]
+    if all("action_mask" in (episode.infos or {}) for episode in episodes):
+        states["action_masks"] = [episode.infos["action_mask"] for episode in episodes]
+    for name, histories in states.items():
+        for prefix, span in ("", slice(-1)), ("next_", slice(1, None)):
+            parts = [replay.rows(history, span) for history in histories]
+            columns[prefix + name] = replay.each(lambda *arrays: np.concatenate(arrays), *parts)
+    return Source(columns, space, dataset.action_space)

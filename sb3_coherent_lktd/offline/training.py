@@ -16,6 +16,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_coherent_lktd.common import checks, saving
+from sb3_coherent_lktd.common.calls import keeping_grad_mode
 from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm, deal_out
 from sb3_coherent_lktd.offline import dataset, sources
 
@@ -57,7 +58,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
     ) -> tuple[SelfOffline, dataset.Dataset]:
         arguments: dict[str, Any] = {"learning_starts": 0} | kwargs | {"env": None, "_init_setup_model": False}
         model = cls(policy, **arguments)
-        source = sources.read(data, model.max_storage_mb)
+        source = sources.read(data, model.max_storage_mb, observation_space)
         logged = dataset.read(source, observation_space, action_space, model.max_storage_mb)
         model.observation_space, model.action_space, model.n_envs = logged.observation_space, logged.action_space, 1
         model._check_action_space(model.action_space)
@@ -75,7 +76,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
 
         :param data: An SB3 replay buffer or the path of a saved one, a Minari dataset, or a mapping of arrays.
         """
-        source = sources.read(data, self.max_storage_mb)
+        source = sources.read(data, self.max_storage_mb, self.observation_space)
         self._add_log(dataset.read(source, self.observation_space, self.action_space, self.max_storage_mb))
 
     def _add_log(self, logged: dataset.Dataset) -> None:
@@ -97,6 +98,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
             part.append_to(buffer)
         self.replay_buffer = buffer if self.n_envs == 1 else deal_out(buffer, self.n_envs)
 
+    @keeping_grad_mode()
     def learn_offline(
         self: SelfOffline, n_updates: int, callback: MaybeCallback = None, progress_bar: bool = False
     ) -> SelfOffline:
@@ -143,6 +145,10 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
     def get_env(self) -> VecEnv | None:
         if not self._is_offline or (self.env is not None and self.n_envs == 1):
             return self.env
+        if self.env is not None:  # Callbacks count an update as a step of every environment, and look for VecNormalize.
+            single = object.__new__(type(self.env))
+            vars(single).update(vars(self.env), num_envs=1)
+            return single
         if "_stand_in" not in vars(self):
             self._stand_in = DummyVecEnv([lambda: _Spaces(self.observation_space, self.action_space)])
         return self._stand_in

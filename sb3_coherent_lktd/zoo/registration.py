@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_coherent_lktd.agents.ddpg import CoherentDDPG
 from sb3_coherent_lktd.agents.dqn import CoherentDQN
@@ -17,6 +18,7 @@ from sb3_coherent_lktd.coherent.sac import CoherentSAC
 from sb3_coherent_lktd.coherent.td3 import CoherentTD3
 from sb3_coherent_lktd.coherent.tqc import CoherentTQC
 from sb3_coherent_lktd.common.checks import StorageLimitError
+from sb3_coherent_lktd.common.masked_evaluation import VecOfferMasks, offers_masks
 from sb3_coherent_lktd.lktd.dqn import LKTDDQN
 from sb3_coherent_lktd.lktd.sarsa import LKTDSARSA
 
@@ -62,10 +64,12 @@ def find_config(path: Path, *folders: Path) -> Path | None:
 
 def register_algorithms() -> None:
     """Make the names known to every Zoo command."""
+    import rl_zoo3
     from rl_zoo3 import callbacks, utils
 
     if not hasattr(utils, PACKAGE):
         _train_our_class_in_parallel(callbacks.ParallelTrainCallback)
+        rl_zoo3.create_test_env = utils.create_test_env = _offering_masks(utils.create_test_env)
     utils.ALGOS.update(ALGORITHMS)
     setattr(utils, PACKAGE, sys.modules[PACKAGE])  # for `-params` values, which are evaluated there
 
@@ -114,6 +118,17 @@ def _train_our_class_in_parallel(callback: Any) -> None:
         self._model.set_logger(self.model.logger)
 
     callback._init_callback = _init_callback
+
+
+def _offering_masks(create_test_env: Any) -> Any:
+    """``enjoy`` and ``record_video`` pass no action masks to ``predict``."""
+
+    @functools.wraps(create_test_env)
+    def create(*args: Any, **kwargs: Any) -> VecEnv:
+        env = create_test_env(*args, **kwargs)
+        return VecOfferMasks(env) if offers_masks(env) else env
+
+    return create
 
 
 def _prune_oversized_trials(manager: Any) -> None:

@@ -53,10 +53,16 @@ def test_predict_adds_noise_only_on_request():
     assert state is not None and (plain != noisy).all()
 
 
-@pytest.mark.parametrize("noise", [NormalActionNoise, OrnsteinUhlenbeckActionNoise])
-def test_action_noise_gives_its_size_and_is_not_added(noise):
+@pytest.mark.parametrize("noise", [NormalActionNoise, OrnsteinUhlenbeckActionNoise, type("Own", (NormalActionNoise,), {})])
+def test_any_other_action_noise_is_added_as_it_is(noise):
+    mean = np.zeros(2) if noise.__name__ == "Own" else np.full(2, 1e5)
+    model = make(CoherentTD3, env := ToyEnv(), action_noise=noise(mean, np.full(2, 1e3))).learn(9)
+    assert (np.abs(env.actions) == 1).all() and model.action_noise_std == 0.1 and type(model.to_plain().action_noise) is noise
+
+
+def test_gaussian_action_noise_gives_its_size_and_is_not_added():
     with pytest.warns(match="`action_noise_std`=0.3"):
-        model = make(CoherentTD3, action_noise=noise(np.zeros(2), np.full(2, 0.3)))
+        model = make(CoherentTD3, action_noise=NormalActionNoise(np.zeros(2), np.full(2, 0.3)))
     assert weights(model.learn(9)).equal(weights(make(CoherentTD3, action_noise_std=0.3).learn(9)))
 
 
