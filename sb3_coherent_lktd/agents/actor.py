@@ -1,6 +1,7 @@
 """A deterministic actor that the Kalman step trains."""
 
 import contextvars
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -50,22 +51,23 @@ class AveragedActor(Actor):
 
 
 class ActorLearner(nn.Module):
-    """Holds the actor's moving weights, which explore and give the targets' actions. The policy's actor is their average."""
+    """Holds the actor's moving weights, which explore, and a quick average for the targets. The policy has a slow one."""
 
     def __init__(self, moving: Perceptrons, averaged: AveragedActor, config: ActorCriticConfig) -> None:
         super().__init__()
-        self.moving, self.config = moving, config
+        self.moving, self.target, self.config = moving, copy.deepcopy(moving), config
         self.restart(averaged)
 
     def restart(self, averaged: AveragedActor, *_: object) -> None:
         """Go on from the weights that the average has, as after a warm start."""
-        self.moving.load_state_dict(averaged.mu.state_dict())
+        for network in self.moving, self.target:
+            network.load_state_dict(averaged.mu.state_dict())
 
-    def actions(self, states: Tensor) -> Tensor:
-        return self.moving(states)[0].tanh_()
+    def target_actions(self, states: Tensor) -> Tensor:
+        return self.target(states)[0].tanh_()
 
     @th.no_grad()
-    def update(self, critic: Ensemble, states: Tensor, optimism: float) -> None:
+    def update(self, critic: Ensemble, states: Tensor, optimism: float, gain: float) -> None:
         """Move the actions at (n, features) states up the critic's slope, by a distance that has no unit of the rewards'.
 
         :param optimism: How many of the members' standard deviations are added to their mean.
@@ -73,19 +75,21 @@ class ActorLearner(nn.Module):
         trace = self.moving.trace(states)
         actions = trace.outputs[0].tanh()
         slopes = action_slopes(critic, states, actions, optimism)
-        moves = slopes.div_(slopes.square().mean().sqrt_().add_(_TINY)).mul_(1 - actions.square())
+        # Every state moves as far, or the few with steep values would take up the whole step.
+        moves = slopes.div_(slopes.square().mean(1, keepdim=True).sqrt_().add_(_TINY)).mul_(1 - actions.square())
         moves = moves.sub_(trace.outputs[0], alpha=self.config.centring).unsqueeze(0)
         # Each row is one observation for the Kalman step: the length of its move, along the direction of its move.
         lengths = th.linalg.vector_norm(moves, dim=2).add_(_TINY)
-        self.step(Linearization(lengths, trace.jacobian(moves.div_(lengths.unsqueeze(2)))))
+        self.step(Linearization(lengths, trace.jacobian(moves.div_(lengths.unsqueeze(2)))), gain)
 
-    def step(self, linearization: Linearization) -> None:
+    def step(self, linearization: Linearization, gain: float) -> None:
         """Move the actor by the Kalman analysis."""
         config = self.config
-        relative_step(linearization, self.moving.layers(), config.first_layer_share, config.actor_damping, config.actor_gain)
+        relative_step(linearization, self.moving.layers(), config.first_layer_share, config.actor_damping, gain)
 
     @th.no_grad()
     def average(self, averaged: AveragedActor, rate: float) -> None:
+        th._foreach_lerp_(self.target.weights(), self.moving.weights(), self.config.actor_target_rate)
         th._foreach_lerp_(averaged.mu.weights(), self.moving.weights(), rate)
 
 

@@ -6,8 +6,9 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
 from sb3_coherent_lktd.agents.policies import LearnerPolicy
 from sb3_coherent_lktd.common import checks, replay, saving
@@ -15,7 +16,7 @@ from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
 from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.critic.behaviour import spread
 from sb3_coherent_lktd.critic.calibration import Encoded, observe
-from sb3_coherent_lktd.critic.learner import Record
+from sb3_coherent_lktd.critic.learner import Record, Share
 from sb3_coherent_lktd.critic.settings import EnsembleSettings
 from sb3_coherent_lktd.critic.targets import Bounded, Rule, td_targets
 
@@ -62,6 +63,8 @@ class EnsembleAlgorithm(CheckedOffPolicyAlgorithm):
             raise ValueError(f"{checks.listed(sorted(nested))}: give this to {where}.")
         readers = {"gamma": checks.fraction, "batch_size": checks.count, "n_steps": checks.count}
         vars(self).update(checks.read_all(readers, {name: getattr(self, name) for name in readers}))
+        if self.replay_buffer_class is None and isinstance(self.observation_space, spaces.Dict):
+            self.replay_buffer_class = DictReplayBuffer  # SB3 would refuse `n_steps`, but the returns are not the buffer's.
         self.policy_kwargs = self.policy_kwargs | {"settings": self.settings}
 
     def _setup_model(self) -> None:
@@ -89,6 +92,10 @@ class EnsembleAlgorithm(CheckedOffPolicyAlgorithm):
     def _target_rule(self, batch: replay.Batch) -> Rule:
         raise NotImplementedError
 
+    def _asymmetry(self, batch: Encoded, share: Share) -> th.Tensor | None:
+        """Return how much more an overestimate counts than an underestimate, as :meth:`Learner.update` takes it."""
+        return None
+
     def _sample_batch(self, batch_size: int) -> replay.Batch:
         """Return what one update learns from."""
         buffer = self.replay_buffer
@@ -102,6 +109,7 @@ class EnsembleAlgorithm(CheckedOffPolicyAlgorithm):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self.policy.set_training_mode(True)
         critic, learner = self.policy.ensemble, self.policy.learner
+        learner.freeze_like(critic)
         while critic.units.batches < critic.config.first_batches:
             observe(critic, learner.moving, self._sample_batch(batch_size), self.gamma)
         if trains_extractor := learner.moving.trains_extractor():
@@ -129,7 +137,7 @@ class EnsembleAlgorithm(CheckedOffPolicyAlgorithm):
             targets = td_targets(rule, critic, encoded, share.rows)
         if trains_extractor := learner.moving.trains_extractor():
             inputs = th.cat([learner.moving.inputs(batch.observations), inputs[:, encoded.states.shape[1] :]], 1)
-        record = learner.update(critic, inputs, encoded.directions, targets, share, self._is_offline)
+        record = learner.update(critic, inputs, encoded.directions, targets, share, self._asymmetry(encoded, share))
         if trains_extractor:
             checks.check_finite("gradient", th.nn.utils.clip_grad_norm_(learner.parameters(), self.max_grad_norm).item())
             self.policy.optimizer.step()
@@ -162,8 +170,8 @@ class EnsembleAlgorithm(CheckedOffPolicyAlgorithm):
     @classmethod
     def load(cls: type[SelfEnsemble], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfEnsemble:
         """Load a model, with the arguments of SB3's ``load``."""
-        if "n_steps" in kwargs:
-            n_steps = checks.optional(checks.count)("n_steps", kwargs["n_steps"])
+        if "n_steps" in (changes := (kwargs.get("custom_objects") or {}) | kwargs):
+            n_steps = checks.optional(checks.count)("n_steps", changes["n_steps"])
             kwargs |= {"n_steps": n_steps or 1, "_chooses_steps": n_steps is None}
         return super().load(path, *args, **kwargs, _given=[name for name in kwargs if name in cls.self_set])
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_coherent_lktd.critic.actions import AsInput
-from sb3_coherent_lktd.critic.config import CriticConfig
+from sb3_coherent_lktd.critic.config import ActorCriticConfig
 from sb3_coherent_lktd.critic.network import Ensemble
 from sb3_coherent_lktd.critic.perceptrons import load_plain
 from sb3_coherent_lktd.critic.settings import EnsembleSettings
@@ -31,13 +31,15 @@ class EnsembleCritic(Ensemble):
         activation_fn: type[nn.Module],
         normalize_images: bool,
         settings: EnsembleSettings,
-        config: CriticConfig,
+        config: ActorCriticConfig,
         **_: Any,
     ) -> None:
         super().__init__(
             observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
         )
-        self._build_members(AsInput(get_action_dim(action_space)), net_arch, activation_fn, settings, config)
+        self._build_members(
+            AsInput(get_action_dim(action_space), config.action_length), net_arch, activation_fn, settings, config
+        )
 
     def member_values(self, obs: PyTorchObs, actions: Tensor) -> Tensor:
         """Return (members, n, 1)."""

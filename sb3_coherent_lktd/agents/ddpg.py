@@ -7,12 +7,11 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3 import DDPG, TD3
+from stable_baselines3 import DDPG, TD3, HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.td3.policies import CnnPolicy, MultiInputPolicy, TD3Policy
@@ -26,13 +25,13 @@ from sb3_coherent_lktd.agents.ddpg_policies import (
     DDPGSettings,
 )
 from sb3_coherent_lktd.agents.exploration import next_noise, noisy_actions
-from sb3_coherent_lktd.common import checks, replay
+from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.boldness import Boldness
 from sb3_coherent_lktd.common.calls import holding
 from sb3_coherent_lktd.critic.calibration import Encoded
-from sb3_coherent_lktd.critic.learner import Record
+from sb3_coherent_lktd.critic.config import ActorCriticConfig
+from sb3_coherent_lktd.critic.learner import Record, Share
 from sb3_coherent_lktd.critic.targets import ActorPolicy, Rule
-from sb3_coherent_lktd.critic.units import weight_of_newest
 from sb3_coherent_lktd.posterior.continuous import BoxPredictor
 
 SelfCoherentDDPG = TypeVar("SelfCoherentDDPG", bound="CoherentDDPG")
@@ -45,6 +44,14 @@ _OF_OTHERS = (
 _OF_OTHER_POLICIES = "n_critics", "share_features_extractor", "log_std_init", "use_expln", "clip_mean", "n_quantiles"
 
 
+def _completed(policy_kwargs: dict[str, Any], config: ActorCriticConfig) -> dict[str, Any]:
+    """Drop what has no effect, and write the default sizes out, so that a saved model does not depend on them."""
+    kept = {name: value for name, value in policy_kwargs.items() if name not in _OF_OTHER_POLICIES}
+    if kept.get("net_arch") is None:
+        kept["net_arch"] = {"pi": [*config.actor_arch], "qf": [*config.critic_arch]}
+    return kept
+
+
 class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
     """DDPG whose actor and ensemble of critics move by LKTD's Kalman step, and which explores with noise that lasts.
 
@@ -52,7 +59,6 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
     noise. The arguments of TD3, SAC and TQC are accepted too, and one warning names those that have no effect.
 
     :param learning_rate: That of a features extractor with weights.
-    :param learning_starts: By default 700 steps for each dimension of the action, from 1,000 to 5,000.
     :param batch_size: The transitions in one update. Each member learns from a quarter of them.
     :param action_noise: It is added to the class's own noise.
     :param n_steps: The steps in a target. By default 3.
@@ -80,11 +86,11 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
         env: GymEnv | str | None,
         learning_rate: float | Schedule | None = None,
         buffer_size: int = 1_000_000,
-        learning_starts: int | None = None,
+        learning_starts: int = 1000,
         batch_size: int = 256,
         tau: float | None = None,
         gamma: float = 0.99,
-        train_freq: int | tuple[int, str] = 1,
+        train_freq: int | tuple[int, str] = 2,
         gradient_steps: int = 1,
         action_noise: ActionNoise | None = None,
         replay_buffer_class: type[ReplayBuffer] | None = None,
@@ -111,7 +117,7 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
         if unknown := [name for name in others if name not in _OF_OTHERS]:
             raise TypeError(f"{type(self).__name__} has no argument {checks.listed(unknown)}.")
         self.settings = DDPGSettings(n_chains, beta, prior_scale, max_storage_mb)
-        changes = {"env": env, "learning_starts": learning_starts, "policy_kwargs": dict(policy_kwargs or {})}
+        changes = {"env": env, "policy_kwargs": dict(policy_kwargs or {})}
         arguments = {"learning_rate": 3e-4} | given | changes | {"_init_setup_model": False}
         super().__init__(**arguments)
         self._stats_window_size = window
@@ -131,13 +137,9 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
 
     def _read_settings(self) -> None:
         super()._read_settings()
-        config = self.policy_class.config  # type: ignore[attr-defined]
-        if (starts := checks.optional(checks.whole)("learning_starts", self.learning_starts)) is None:
-            starts = int(np.clip(config.warm_up_per_dimension * get_action_dim(self.action_space), *config.warm_up_limits))
-        self.learning_starts = starts
-        self.policy_kwargs = {name: value for name, value in self.policy_kwargs.items() if name not in _OF_OTHER_POLICIES}
-        if self.policy_kwargs.get("net_arch") is None:  # Written out, so that a saved model does not depend on the default.
-            self.policy_kwargs["net_arch"] = {"pi": [*config.actor_arch], "qf": [*config.critic_arch]}
+        self.learning_starts = checks.whole("learning_starts", self.learning_starts)
+        self.use_sde = False  # The Zoo gives `load` the whole of a config.
+        self.policy_kwargs = _completed(self.policy_kwargs, self.policy_class.config)  # type: ignore[attr-defined]
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         before, result = self._last_obs, super()._setup_learn(*args, **kwargs)
@@ -161,7 +163,8 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
         restarts, bold = self._boldness.restarts(self._last_episode_starts), self._boldness.bold
         noise = next_noise(th.as_tensor(self._noise, device=self.device), self.beta, restarts, bold)
         self._noise, actor = noise.cpu().numpy(), self.policy.actor_learner.moving
-        with holding(exploring, functools.partial(noisy_actions, actor, noise, bold, self.policy.config)):
+        std = self.policy.config.noise_std(self.policy.learner.updates)
+        with holding(exploring, functools.partial(noisy_actions, actor, noise, bold, std, self.policy.config)):
             return super()._sample_action(*args, **kwargs)
 
     def _store_transition(
@@ -181,16 +184,22 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
         return {self.policy.config.steps}
 
     def _target_rule(self, batch: replay.Batch) -> Rule:
-        return ActorPolicy(self.policy.actor_learner.actions, self.policy.config.target_noise)
+        return ActorPolicy(self.policy.actor_learner.target_actions, self.policy.config.target_noise)
+
+    def _asymmetry(self, batch: Encoded, share: Share) -> th.Tensor | None:
+        """Where episodes can end, bootstrapped values run far above the returns, and the actor trusts steps that fail."""
+        if not self.policy.critic.units.rewards.termination:
+            return None
+        return batch.discounts.take(share.rows).sign_().mul_(self.policy.config.asymmetry)
 
     def _update(self, batch: replay.Batch, encoded: Encoded) -> Record:
         record, config, learner = super()._update(batch, encoded), self.policy.config, self.policy.actor_learner
-        if self._n_updates % config.actor_interval == 0:
-            optimism = config.optimism if self._boldness.bold.any() else -config.pessimism
-            learner.update(self.policy.critic, encoded.states[:: max(len(encoded.states) // config.actor_rows, 1)], optimism)
-            # The average soon forgets the first weights, which know nothing.
-            rate = weight_of_newest(self._n_updates // config.actor_interval + 1, config.actor_averaging)
-            learner.average(self.policy.actor, rate)
+        updates, states = self.policy.learner.updates, encoded.states[:: max(len(encoded.states) // config.actor_rows, 1)]
+        # Relabelled goals give HER something to learn from in every episode, so it has no need to seek out doubt.
+        is_searching = self._boldness.bold.any() and not isinstance(self.replay_buffer, HerReplayBuffer)
+        optimism = config.optimism if is_searching else -config.pessimism
+        learner.update(self.policy.critic, states, optimism, config.actor_gain * config.decay(updates))
+        learner.average(self.policy.actor, min(max(config.first_averaging / updates, config.actor_averaging), 1))
         return record
 
     def dump_logs(self) -> None:
@@ -222,6 +231,13 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
             self.policy.actor.copy_into(actor)
             self.policy.critic.copy_into(critic)
         return plain
+
+    @classmethod
+    def load(cls: type[SelfCoherentDDPG], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfCoherentDDPG:
+        """Load a model, with the arguments of SB3's ``load``."""
+        if kwargs.get("policy_kwargs") is not None:  # SB3 compares them with the saved ones.
+            kwargs["policy_kwargs"] = _completed(kwargs["policy_kwargs"], CoherentDDPGPolicy.config)
+        return super().load(path, *args, **kwargs)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []

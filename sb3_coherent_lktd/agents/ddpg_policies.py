@@ -27,7 +27,7 @@ class DDPGSettings(EnsembleSettings):
 
     n_chains: int = setting(4, EnsembleSettings.readers()["n_chains"])
     beta: float = setting(0.1, checks.fraction)
-    prior_scale: float = setting(1.0, checks.non_negative)
+    prior_scale: float = setting(0.3, checks.non_negative)
 
 
 class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
@@ -89,7 +89,8 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
             noise = next_noise(
                 noise, self.settings.beta, calm if episode_start is None else np.logical_or(calm, episode_start), calm
             )
-            state, explore = (noise.cpu().numpy(),), functools.partial(noisy_actions, self.actor.mu, noise, calm, self.config)
+            state = (noise.cpu().numpy(),)
+            explore = functools.partial(noisy_actions, self.actor.mu, noise, calm, self.config.calm_noise, self.config)
         with holding(exploring, explore):
             return super().predict(observation, state, episode_start, deterministic is not False)
 

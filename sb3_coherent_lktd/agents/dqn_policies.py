@@ -33,7 +33,7 @@ class CoherentDQNPolicy(LearnerPolicy, DQNPolicy):
             allowed = "keep EnsembleQNetwork's `forward`. Use an extractor, action masks or `_predict` in place of another"
             raise ValueError(f"`make_q_net` must {allowed}, as the members do not learn through {type(self.q_net).__name__}.")
         self._build_learner(self.make_q_net(), lr_schedule)
-        self.register_load_state_dict_pre_hook(migrations.update_ensemble_state)
+        self.register_load_state_dict_pre_hook(migrations.update_dqn_policy_state)
 
     def next_members(self, members: np.ndarray | None, episode_start: Any, size: int) -> np.ndarray:
         """Move each of some environments to another member with the chance β, and to any at the start of an episode."""

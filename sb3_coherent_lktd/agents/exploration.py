@@ -22,17 +22,21 @@ def next_noise(noise: Tensor, beta: float, restarts: np.ndarray, bold: np.ndarra
     return moved
 
 
-def noisy_actions(actor: Perceptrons, noise: Tensor, bold: np.ndarray, config: ActorCriticConfig, inputs: Tensor) -> Tensor:
+def noisy_actions(
+    actor: Perceptrons, noise: Tensor, bold: np.ndarray, std: float, config: ActorCriticConfig, inputs: Tensor
+) -> Tensor:
     """Return (envs, dimensions) actions in [-1, 1].
 
     The last layer's features are brought to length 1, so that the noise has a set size whatever they are. It is added after
     the tanh, which would hide it wherever the actor is at a bound.
+
+    :param std: That of the noise in a calm episode.
     """
     hidden, outputs = actor.last_layer(inputs)
     features = th.nn.functional.normalize(chain.with_bias(hidden[0]))
     lasting = th.bmm(noise, features.unsqueeze(2)).squeeze(2)
-    added = th.randn_like(lasting).mul_(config.calm_noise * math.sqrt(1 - config.lasting_share))
-    added.add_(lasting, alpha=config.calm_noise * math.sqrt(config.lasting_share))
+    added = th.randn_like(lasting).mul_(std * math.sqrt(1 - config.lasting_share))
+    added.add_(lasting, alpha=std * math.sqrt(config.lasting_share))
     if bold.any():
         added = th.where(th.as_tensor(bold, device=noise.device)[:, None], config.bold_noise * lasting, added)
     return added.add_(outputs[0].tanh()).clamp_(-1, 1)

@@ -33,6 +33,7 @@ class LearnerPolicy(BasePolicy):
         self.optimizer = self.optimizer_class(moving.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
         self.optimizer.register_step_pre_hook(self._refuse_gradients)
         self.ensemble.register_load_state_dict_post_hook(self.learner.restart)
+        self.ensemble.features_extractor.register_load_state_dict_post_hook(self.learner.restart_extractor)
 
     def _refuse_gradients(self, *_: Any) -> None:
         if self.ensemble.q_net.layers()[0][0].grad is not None:

@@ -9,6 +9,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import QNetwork
 from torch import Tensor
 
+from sb3_coherent_lktd.common import migrations
 from sb3_coherent_lktd.common.choices import choice_sizes
 from sb3_coherent_lktd.critic.actions import OneOutput, for_choices
 from sb3_coherent_lktd.critic.behaviour import BehaviourModel, spread
@@ -49,6 +50,7 @@ class EnsembleQNetwork(Ensemble, QNetwork):
         self.action_space: Any = action_space
         self._build_members(encoding, self.net_arch, self.activation_fn, settings, config)
         self.behaviour = BehaviourModel(self.features_dim, encoding, config)
+        self.register_load_state_dict_pre_hook(migrations.update_q_network_state)
 
     def weights(self) -> list[Tensor]:
         return super().weights() + self.behaviour.logits.weights()
@@ -64,10 +66,9 @@ class EnsembleQNetwork(Ensemble, QNetwork):
         """
         inputs = self.inputs(obs)
         values = self.outputs(inputs) * self.unit()
-        mean, doubt = values.mean(0), self.behaviour.doubt(inputs, values)
-        values += (values - mean) * (self.config.widening * doubt / spread(values)).nan_to_num(0.0, 0.0)
-        best = self.encoding.best(mean if masks is None else mean.masked_fill(~masks, -th.inf))
-        return self.encoding.alternatives(values, best.expand(len(values), -1, -1))
+        scores, doubt = values.mean(0), self.behaviour.doubt(inputs, values) / self.encoding.dimensions
+        values = self.encoding.alternatives(values, scores if masks is None else scores.masked_fill(~masks, -th.inf))
+        return values + (values - values.mean(0)) * (self.config.widening * doubt / spread(values)).nan_to_num(0.0, 0.0)
 
     def forward(self, obs: PyTorchObs) -> Tensor:
         if (choice := followed.get()) is None:

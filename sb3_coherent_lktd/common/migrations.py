@@ -38,13 +38,18 @@ def update_attributes(attributes: dict[str, Any], version: int | None) -> None:
         attributes["_chooses_steps"] = attributes.pop("_mixes_steps") and attributes["_chooses_steps"]
 
 
-def update_ensemble_state(policy: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def update_dqn_policy_state(policy: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Change, in place, the state that a policy of ``CoherentDQN`` is about to load. It has no version, so its keys tell."""
-    if not (old := [key for key in state if key.startswith(prefix) and ".habits." in key]):
-        return
-    for key in old:
-        state[key.replace(".habits.", ".behaviour.")] = state.pop(key)
-    progress, rewards = state[f"{prefix}learner._extra_state"].tensor_split([3])
-    state[f"{prefix}learner._extra_state"] = progress
-    for network in "q_net", "q_net_target", "learner.moving":
-        state[f"{prefix}{network}.units._extra_state"] = th.cat([progress[:1], rewards, rewards.new_zeros(2)])
+    if f"{prefix}q_net.habits.logits.weight0" in state:
+        progress, rewards = state[f"{prefix}learner._extra_state"].tensor_split([3])
+        state[f"{prefix}learner._extra_state"] = progress
+        for network in "q_net", "q_net_target", "learner.moving":
+            state[f"{prefix}{network}.units._extra_state"] = th.cat([progress[:1], rewards])
+
+
+def update_q_network_state(network: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """The same for its network, whose state may have been saved alone."""
+    for key in (old := [key for key in state if key.startswith(f"{prefix}habits.")]):
+        state[key.replace("habits.", "behaviour.")] = state.pop(key)
+    if old:
+        state.setdefault(f"{prefix}units._extra_state", network.units.get_extra_state())

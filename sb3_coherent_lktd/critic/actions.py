@@ -14,7 +14,7 @@ from torch import Tensor, nn
 class OneOutput(nn.Module):
     """A Discrete action has an output of its own. Actions are (..., 1) here, as for the subclass."""
 
-    extra_inputs = 0
+    extra_inputs, dimensions = 0, 1
 
     def __init__(self, count: int) -> None:
         super().__init__()
@@ -42,8 +42,8 @@ class OneOutput(nn.Module):
         """From (..., outputs) and (..., dimensions) to Q, (...)."""
         return values.gather(-1, actions).squeeze(-1)
 
-    def alternatives(self, values: Tensor, actions: Tensor) -> Tensor:
-        """Return Q for each option, (..., outputs), with every other dimension as in ``actions``."""
+    def alternatives(self, values: Tensor, scores: Tensor) -> Tensor:
+        """Return Q for each of (members, n, outputs) options, with the other dimensions at their best by (n, outputs) scores."""
         return values
 
 
@@ -59,14 +59,14 @@ class OutputPerDimension(OneOutput):
 
     def __init__(self, sizes: list[int]) -> None:
         super().__init__(sum(sizes))
-        self.padded = len(sizes), max(sizes)
+        self.dimensions, self.padded = len(sizes), (len(sizes), max(sizes))
         offsets, dimension_of = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
         places = dimension_of * max(sizes) + np.arange(self.outputs) - offsets[dimension_of]
         for name, indices in ("offsets", offsets), ("dimension_of", dimension_of), ("places", places):
             self.register_buffer(name, th.as_tensor(indices, dtype=th.long), persistent=False)
 
     def directions(self, actions: Tensor, like: Tensor) -> Tensor:
-        return super().directions(actions + self.offsets, like) / len(self.offsets)
+        return super().directions(actions + self.offsets, like) / self.dimensions
 
     def grouped(self, values: Tensor) -> Tensor:
         padded = values.new_full((*values.shape[:-1], math.prod(self.padded)), -th.inf)
@@ -78,20 +78,22 @@ class OutputPerDimension(OneOutput):
     def value(self, values: Tensor, actions: Tensor) -> Tensor:
         return values.gather(-1, actions + self.offsets).mean(-1)
 
-    def alternatives(self, values: Tensor, actions: Tensor) -> Tensor:
-        taken = values.gather(-1, actions + self.offsets)
-        return taken.mean(-1, keepdim=True) + (values - taken[..., self.dimension_of]) / len(self.offsets)
+    def alternatives(self, values: Tensor, scores: Tensor) -> Tensor:
+        taken = values.gather(-1, (self.best(scores) + self.offsets).expand(len(values), -1, -1))
+        return taken.mean(-1, keepdim=True) + (values - taken[..., self.dimension_of]) / self.dimensions
 
 
 class AsInput(nn.Module):
-    """A Box action, scaled to [-1, 1], follows the observation's inputs, and there is one output."""
+    """A Box action, scaled to [-1, 1], follows the observation's inputs, and there is one output.
+
+    :param length: That of a corner of the box, whatever its dimensions. An observation's inputs have length 1.
+    """
 
     outputs = 1
 
-    def __init__(self, dimensions: int) -> None:
+    def __init__(self, dimensions: int, length: float) -> None:
         super().__init__()
-        #: A corner of the box then weighs as much as an observation, whatever their sizes.
-        self.extra_inputs, self.scale = dimensions, 1 / math.sqrt(dimensions)
+        self.extra_inputs, self.scale = dimensions, length / math.sqrt(dimensions)
 
     def encode(self, inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         return th.cat([inputs, actions * self.scale], -1), inputs.new_ones(*inputs.shape[:-1], 1)

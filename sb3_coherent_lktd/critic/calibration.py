@@ -44,7 +44,7 @@ def observe(averaged: Ensemble, moving: Ensemble, batch: Batch, gamma: float, of
     inputs, directions = averaged.encoding.encode(states[:size], th.as_tensor(batch.actions, device=states.device))
     if config.prior_rotation and units.batches % config.prior_rotation == 0 and not offline:
         averaged.prior.rotate()
-    if is_early or units.batches % (config.offline_interval if offline else config.prior_interval) == 0:
+    if is_early or units.batches % config.prior_interval == 0:
         averaged.prior.condition(inputs, directions, config.offline_prior_damping if offline else config.prior_damping)
 
     unit = averaged.unit().item()

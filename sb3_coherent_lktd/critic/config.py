@@ -1,5 +1,6 @@
 """The constants of the ensemble critic. None has a unit of the task's, so one set serves all tasks."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -35,6 +36,8 @@ class CriticConfig:
     #: How fast the gain's logarithm moves, and the cosine between the errors and the weights' lead at which it rests
     gain_rate: float = 0.05
     gain_balance: float = -0.07
+    #: Gains also fall as (1 + updates / this)^-1/2, as a filter's does, so that the weights settle.
+    gain_decay: float = math.inf
     #: The averaged weights, which are also the targets', move by this times the root of the gain.
     averaging: float = 0.25
 
@@ -44,14 +47,12 @@ class CriticConfig:
     early_batches: int = 64
     units_interval: int = 8
     prior_interval: int = 1
-    #: A log does not change, so with one the priors and the gain follow only one batch in so many.
-    offline_interval: int = 4
     #: From this batch on, the last layers make up for a drift of the returns' unit, so that the values stay as they are.
     settled_batches: int = 500
 
     #: The noise of the priors' conditioning. A prior that lingers near the data misleads a search, and is harmless in a log.
     prior_damping: float = 1e-3
-    offline_prior_damping: float = 0.005
+    offline_prior_damping: float = 0.02
     #: The batches between two rotations of the priors among the members. Without them, the member that is optimistic about
     #: a state may never have learned to reach it. 0 for none.
     prior_rotation: int = 1500
@@ -72,48 +73,63 @@ class CriticConfig:
     #: The behaviour model's step size. It needs no tuning, as its inputs and hidden layers are normalized.
     behaviour_step_size: float = 0.1
 
+    def decay(self, updates: int) -> float:
+        return (1 + updates / self.gain_decay) ** -0.5
+
 
 @dataclass(frozen=True)
 class ActorCriticConfig(CriticConfig):
-    """Those of ``CoherentDDPG``. Actions are scaled to [-1, 1]."""
+    """Those of ``CoherentDDPG``. Actions are scaled to [-1, 1]. Saved weights are read by ``action_length`` too."""
+
+    #: How much an action weighs among the critic's inputs. Its effect is small beside the state's, and is all that the
+    #: actor learns from, so it weighs more.
+    action_length: float = 2.2
+    #: The hidden layers, unless ``net_arch`` is given
+    actor_arch: tuple[int, ...] = 64, 64
+    critic_arch: tuple[int, ...] = 128, 128
 
     #: The actor climbs the members' mean, which is most accurate if each has seen all of the data.
     bootstrap: bool = False
     recent_share: float = 0.2
-    first_gain: float = 0.2
-    min_gain: float = 0.2
-    max_gain: float = 0.2
-    averaging: float = 0.22
-    prior_interval: int = 16
+    first_gain: float = 0.4
+    min_gain: float = 0.4
+    max_gain: float = 0.4
+    averaging: float = 0.2
+    prior_interval: int = 8
     prior_rotation: int = 0
+    gain_decay: float = 20_000
 
-    #: The hidden layers, unless ``net_arch`` is given
-    actor_arch: tuple[int, ...] = 64, 64
-    critic_arch: tuple[int, ...] = 128, 128
-    #: The steps in a target
+    #: The steps in a target, and the standard deviation of the noise on its action
     steps: int = 3
-    #: The standard deviation of the noise on a target's action
-    target_noise: float = 0.2
+    target_noise: float = 0.1
+    #: On a task whose episodes can end, a bootstrapped error counts by this share more if the value was too high, and by as
+    #: much less if too low. The values are then an expectile, below the mean.
+    asymmetry: float = 0.3
 
-    #: The updates between two steps of the actor, and the rows of a batch that one takes
-    actor_interval: int = 2
+    #: The rows of a batch that the actor learns from
     actor_rows: int = 64
     #: About how far a step moves the actions of its batch, before the tanh
-    actor_gain: float = 0.05
+    actor_gain: float = 0.18
     actor_damping: float = 0.04
     #: The pull of the actions towards the middle of their range. Without it the tanh saturates, and has no slope left.
     centring: float = 0.01
-    #: The actor climbs the members' mean less this many standard deviations, and in a bold episode plus that many.
-    pessimism: float = 0.5
+    #: The actor climbs the members' mean less so many standard deviations, which keeps it from exploiting their errors.
+    #: During a bold episode it climbs the mean plus so many, and so heads for what is unknown.
+    pessimism: float = 1.0
     optimism: float = 1.0
-    #: The rate of the actor's moving average, which ``predict`` uses. The moving actor's return jumps about.
-    actor_averaging: float = 0.01
+    #: The rates of the actor's two moving averages: that in the targets, and that in ``predict``, which is steadier.
+    actor_target_rate: float = 0.05
+    actor_averaging: float = 0.003
+    #: Early on the second is this over the number of updates, so that it soon forgets weights that knew nothing.
+    first_averaging: float = 20
 
-    #: The standard deviation of a calm episode's noise, and the share of its variance that lasts
+    #: The standard deviation of a calm episode's noise. It starts at 1, and its excess halves every so many updates.
     calm_noise: float = 0.2
+    noise_half_life: int = 750
+    #: The share of its variance that lasts
     lasting_share: float = 0.5
-    #: That of a bold episode's, all of which lasts
+    #: The standard deviation of a bold episode's noise, all of which lasts
     bold_noise: float = 1.5
-    #: The random steps for each dimension of the action, and their limits. On less, an actor settles on a poor gait.
-    warm_up_per_dimension: int = 700
-    warm_up_limits: tuple[int, int] = 1000, 5000
+
+    def noise_std(self, updates: int) -> float:
+        return self.calm_noise + (1 - self.calm_noise) * 0.5 ** (updates / self.noise_half_life)

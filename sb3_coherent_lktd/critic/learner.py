@@ -56,6 +56,15 @@ class Learner(nn.Module):
         """Go on from the weights that the average has, as after a warm start."""
         self.moving.load_state_dict(averaged.state_dict())
 
+    def restart_extractor(self, extractor: nn.Module, *_: object) -> None:
+        self.moving.features_extractor.load_state_dict(extractor.state_dict())
+
+    def freeze_like(self, averaged: Ensemble) -> None:
+        """Users freeze the extractor that they see, which is the average's."""
+        pairs = averaged.features_extractor.parameters(), self.moving.features_extractor.parameters()
+        for seen, moving in zip(*pairs, strict=True):
+            moving.requires_grad = seen.requires_grad
+
     def owners(self, identities: np.ndarray) -> Tensor:
         """Return (members, n), which is true for the half of the members that each transition belongs to."""
         return self.halves[th.as_tensor(identities % self.config.halvings)].T
@@ -67,47 +76,58 @@ class Learner(nn.Module):
             owned, rows = self.owners(identities).float().sort(dim=1, descending=True, stable=True)
             return Share(rows[:, : (size + 1) // 2], owned[:, : (size + 1) // 2])
         # Every fourth row, since a buffer may put one kind of row first, as HER's does with the real ones.
-        places = (np.arange(members)[:, None] + np.arange(0, size, 4)) % size
+        starts = np.arange(0, size, 4)
+        offsets = np.repeat(np.arange(members)[:, None], len(starts), 1)
+        offsets[4:] = np.random.randint(4, size=offsets[4:].shape)  # Further members would repeat the first four's rows.
+        places = (starts + offsets) % size
         return Share(th.as_tensor(places, device=device), th.ones(places.shape, device=device))
 
     @th.no_grad()
     def update(
-        self, averaged: Ensemble, inputs: Tensor, directions: Tensor, targets: Tensor, share: Share, offline: bool = False
+        self,
+        averaged: Ensemble,
+        inputs: Tensor,
+        directions: Tensor,
+        targets: Tensor,
+        share: Share,
+        asymmetry: Tensor | None = None,
     ) -> Record:
         """Move each member's values along some directions towards its targets.
 
         :param inputs: (n, inputs). If they have a graph, the extractor behind them is left with its gradient.
         :param directions: (n, outputs)
         :param targets: (members, m), for the rows of ``share``.
+        :param asymmetry: (members, m). An error counts by this share less if it is positive, and by as much more if not.
         """
         own_inputs, directions = at(inputs, share.rows), at(directions, share.rows) * share.weights.unsqueeze(2)
         trace = self.moving.q_net.trace(own_inputs)
         values = own(averaged.prior_values(inputs), share.rows).add_(trace.outputs)
         errors = targets * share.weights - values.mul_(directions).sum(2)
         checks.check_finite("loss", error := errors.abs().mean().item())
+        if asymmetry is not None:
+            errors.addcmul_(errors.abs(), asymmetry, value=-1)
         jacobian = trace.jacobian(directions)
         if inputs.requires_grad:
             first = trace.layers[0][0]
             gradients = (jacobian.terms[first][0].left * errors.unsqueeze(2) @ first) / -errors.numel()
             inputs.backward(th.zeros_like(inputs).index_add_(0, share.rows.flatten(), gradients.flatten(0, 1)))
-        interval = self.config.offline_interval if offline else 1
-        if self.config.min_gain < self.config.max_gain and self.updates % interval == 0:
-            self._set_gain((trace.outputs - averaged.q_net(own_inputs)).mul_(directions).sum(2), errors, interval)
+        if self.config.min_gain < self.config.max_gain:
+            self._set_gain((trace.outputs - averaged.q_net(own_inputs)).mul_(directions).sum(2), errors)
         self.step(Linearization(errors, jacobian))
         self.updates += 1
         self.error += weight_of_newest(self.updates, 0.01) * (error - self.error)
-        return Record(errors, self.gain)
+        return Record(errors, self.gain * self.config.decay(self.updates))
 
-    def _set_gain(self, lead: Tensor, errors: Tensor, updates: int = 1) -> None:
+    def _set_gain(self, lead: Tensor, errors: Tensor) -> None:
         """The gain rises while new errors agree with the weights' lead over their average, and falls when they are noise."""
         cosine = th.cosine_similarity(lead, errors, dim=1).mean().item()
-        gain = self.gain * math.exp(updates * self.config.gain_rate * (cosine - self.config.gain_balance))
+        gain = self.gain * math.exp(self.config.gain_rate * (cosine - self.config.gain_balance))
         self.gain = min(max(gain, self.config.min_gain), self.config.max_gain)
 
     def step(self, linearization: Linearization) -> None:
         """Move the perceptrons by the Kalman analysis."""
-        config = self.config
-        relative_step(linearization, self.moving.q_net.layers(), config.first_layer_share, config.damping, self.gain)
+        config, gain = self.config, self.gain * self.config.decay(self.updates)
+        relative_step(linearization, self.moving.q_net.layers(), config.first_layer_share, config.damping, gain)
 
     @th.no_grad()
     def average(self, averaged: Ensemble) -> None:

@@ -60,11 +60,13 @@ class Cautious(Greedy):
     def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
         learned = critic.q_net(states)
         values = learned + critic.prior_values(states)
-        penalty = spread(values)
+        mean = values.mean(0)
+        # Outputs of different dimensions may be off by amounts that cancel, so only the spread of whole Q-values counts.
+        penalty = spread(self.encoding.alternatives(values, mean)).mul_(self.encoding.dimensions)
         if self.caution:
             penalty.add_(self.behaviour.doubt(states, values), alpha=self.caution)
         # A member's own choice overestimates, and that of the mean underestimates. A mix has a spread that covers both.
-        learned[1::2] = values.mean(0)
+        learned[1::2] = mean
         return self.encoding.value(own(values, rows), self._best(own(learned - penalty, rows), rows))
 
 

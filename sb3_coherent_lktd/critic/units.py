@@ -34,6 +34,8 @@ class RewardMoments:
     #: The least and the greatest reward, with the 0 that follows an episode's end
     low: float = 0.0
     high: float = 0.0
+    #: The share of real ends, where ``end`` counts time limits too
+    termination: float = 0.0
 
     def add(self, batch: Batch, weight: float) -> None:
         rewards, discounts = batch.outcomes[0].rewards.astype(float), batch.outcomes[0].discounts
@@ -42,6 +44,7 @@ class RewardMoments:
         self.root_mean_square = math.sqrt((1 - weight) * self.root_mean_square**2 + weight * (rewards @ rewards) / size)
         self.discount += weight * (float(discounts.sum()) / size - self.discount)
         self.end += weight * (np.count_nonzero(batch.ends) / size - self.end)
+        self.termination += weight * (1 - np.count_nonzero(discounts) / size - self.termination)
         self.low, self.high = min(self.low, float(rewards.min())), max(self.high, float(rewards.max()))
 
     def return_range(self, gamma: float) -> tuple[float, float]:

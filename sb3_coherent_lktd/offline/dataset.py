@@ -1,6 +1,7 @@
 """Logged transitions, checked, and with the places where one row does not follow from the last."""
 
 import dataclasses
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_coherent_lktd.common import choices, replay
 from sb3_coherent_lktd.offline import columns, sources
+from sb3_coherent_lktd.offline.resets import reset_rows
 
 #: A log counts as shuffled if more than this share of its unflagged rows do not lead to the next one.
 _SHUFFLED = 0.25
@@ -89,11 +91,12 @@ def read(source: sources.Source, observation_space: Any, action_space: Any, max_
         columns.flags(key, columns.shaped(key, data[key], ())) if key in data else np.zeros(count, bool)
         for key in (sources.key_of(name, data) for name in ("terminations", "truncations"))
     )
-    if (resets := _reset_rows(observations, following, rewards, terminations | truncations)).any():
+    # Buffers and Minari's datasets, which bring their spaces, have real steps only.
+    steps: tuple[Any, ...] = observations, following, rewards, terminations, truncations
+    if source.observation_space is None and (resets := reset_rows(*steps)).any():
+        warnings.warn(f"{resets.sum():,} rows are a vector environment's resets, and are left out.", stacklevel=2)
         kept = {key: replay.rows(column, ~resets) for key, column in data.items()}
-        places = np.cumsum(~resets) - 1
-        rest = source._replace(columns=kept, mid_episode=tuple(places[list(source.mid_episode)]))
-        return read(rest, observation_space, action_space, max_storage_mb)
+        return read(sources.Source(kept), observation_space, action_space, max_storage_mb)
     continues, ordered = _continuations(observations, following, terminations | truncations)
     flagged = np.append((terminations | truncations)[:-1], True)
     ends = flagged if sources.key_of("truncations", data) in data else ~continues
@@ -124,28 +127,6 @@ def _action_space(data: dict[str, Any]) -> spaces.Discrete:
         return spaces.Discrete(np.shape(data[key])[-1])
     actions = columns.finite("actions", columns.shaped("actions", data["actions"], ()))
     return spaces.Discrete(int(columns.whole("actions", actions, 0, 2**31).max()) + 1)
-
-
-def _reset_rows(observations: Any, following: Any, rewards: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Find the rows in which a vector environment of Gymnasium's resets, on the step after an episode's end.
-
-    They lead from the last observation to the next episode's first, and pay nothing. A real first step can look the same,
-    where the end's own row leads to the next start. The reset is then the longer jump of the two.
-    """
-    rows, resets = np.flatnonzero(ends[:-1]) + 1, np.zeros(len(ends), bool)
-
-    def distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        pairs = replay.rows(observations, first), replay.rows(following, second)
-        parts = replay.each(lambda a, b: np.abs(a.astype(np.float32) - b).reshape(len(a), -1).sum(1), *pairs)
-        return sum(parts.values()) if isinstance(parts, dict) else parts
-
-    candidates = rows[~ends[rows] & (rewards[rows] == 0)]
-    if not len(candidates) or len(candidates) < (1 - _SHUFFLED) * len(rows):
-        return resets
-    candidates = candidates[distances(candidates, candidates - 1) == 0]
-    if len(candidates) >= (1 - _SHUFFLED) * len(rows):
-        resets[candidates] = distances(candidates, candidates).mean() > distances(candidates - 1, candidates - 1).mean()
-    return resets
 
 
 def _continuations(observations: Any, following: Any, ends: np.ndarray) -> tuple[np.ndarray, bool]:

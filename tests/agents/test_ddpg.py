@@ -1,6 +1,5 @@
 import copy
 import inspect
-import io
 
 import gymnasium as gym
 import numpy as np
@@ -23,7 +22,7 @@ from sb3_coherent_lktd.posterior import plots
 from studies.rescaled import in_other_units
 from tests.agents.helpers import make_ddpg as make
 from tests.agents.test_dqn import CASES, OBSERVATIONS
-from tests.helpers import Call, ToyEnv, passing_on, saved, toy_envs, weights
+from tests.helpers import Call, Extractor, ToyEnv, passing_on, saved, toy_envs, weights
 
 CONFIG = ActorCriticConfig()
 WIDE = spaces.Box(np.float32([0, -3]), np.float32([500, 1]))
@@ -53,11 +52,12 @@ class Still(ToyEnv):
         return np.zeros(3, np.float32), self.paid * self.np_random.normal(), *rest
 
 
-def added_noise(paid, **kwargs):
+def added_noise(paid, updates=10**6, **kwargs):
     """Return the (episodes, steps, dimensions) training actions of an actor that rests at 0."""
     env = Still(length=100)
     env.paid, model = paid, make(env, learning_starts=0, gradient_steps=0, **kwargs)
     model.policy.actor_learner.moving.layers()[-1][0].data.zero_()
+    model.policy.learner.updates = updates
     model.learn(2000)
     return np.reshape(env.actions, (20, 100, 2))[:, 1:]
 
@@ -87,10 +87,10 @@ def test_it_trains_saves_resumes_and_converts(case):
 
 def test_it_learns_the_best_actions_and_their_values():
     model, states = (
-        CoherentDDPG("MlpPolicy", Aim(), gamma=0.5, learning_starts=300, n_steps=1, seed=0),
+        CoherentDDPG("MlpPolicy", Aim(), gamma=0.5, learning_starts=300, n_steps=1, train_freq=1, seed=0),
         OBSERVATIONS[:, :2] / 2,
     )
-    assert np.abs(model.learn(1100).predict(states)[0] - states).mean() < 0.07
+    assert np.abs(model.learn(900).predict(states)[0] - states).mean() < 0.07
     value = 1 - 2 * CONFIG.target_noise**2  # of what follows, which has the targets' noise
     for actions in states, states + 0.3:
         expected = 1 - np.square(actions - states).sum(1) + value
@@ -115,6 +115,11 @@ def test_calm_noise_has_its_size_and_lasts_as_beta_says(beta):
     noise = added_noise(1, beta=beta)
     assert noise.std() == pytest.approx(CONFIG.calm_noise, rel=0.1)
     assert lag_one(noise) == pytest.approx(CONFIG.lasting_share * (1 - beta), abs=0.08)
+
+
+def test_calm_noise_starts_large():
+    expected = np.random.normal(0, (1 + CONFIG.calm_noise) / 2, 10**5).clip(-1, 1).std()
+    assert added_noise(1, updates=CONFIG.noise_half_life).std() == pytest.approx(expected, rel=0.1)
 
 
 def test_a_bold_episode_follows_one_with_no_signal():
@@ -200,12 +205,12 @@ def test_an_action_may_have_several_axes():
     assert model.predict_q(OBSERVATIONS, model.predict(OBSERVATIONS, deterministic=False)[0]).mean.shape == (50,)
 
 
-@pytest.mark.parametrize("plain", [False, True])
-def test_the_actor_exports_to_onnx(plain):
-    model, file = make().learn(40), io.BytesIO()
+@pytest.mark.parametrize(("plain", "dynamo"), [(False, False), (False, True), (True, False)])
+def test_the_actor_exports_to_onnx(plain, dynamo, tmp_path):
+    model, file = make().learn(40), str(tmp_path / "actor.onnx")
     actor = (model.to_plain() if plain else model).actor
-    th.onnx.export(actor, (th.as_tensor(OBSERVATIONS),), file, input_names=["obs"], dynamo=False)
-    (actions,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"obs": OBSERVATIONS})
+    th.onnx.export(actor, (th.as_tensor(OBSERVATIONS),), file, input_names=["obs"], dynamo=dynamo)
+    (actions,) = onnxruntime.InferenceSession(file).run(None, {"obs": OBSERVATIONS})
     np.testing.assert_allclose(actions, model.predict(OBSERVATIONS)[0], atol=1e-4)
 
 
@@ -223,10 +228,11 @@ def test_a_config_for_another_class_gets_one_warning():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("dimensions", "steps"), [(1, 1000), (3, 2100), (17, 5000)])
-def test_the_warm_up_grows_with_the_action(dimensions, steps):
-    model = CoherentDDPG("MlpPolicy", ToyEnv(action_space=spaces.Box(-1, 1, (dimensions,))))
-    assert model.learning_starts == CoherentDDPG.load(saved(model)).learning_starts == steps
+def test_a_saved_model_does_not_depend_on_the_default_sizes(monkeypatch):
+    model = CoherentDDPG("MlpPolicy", ToyEnv())
+    file = saved(model)
+    monkeypatch.setattr(CoherentDDPGPolicy, "config", ActorCriticConfig(critic_arch=(3,)))
+    assert weights(CoherentDDPG.load(file)).equal(weights(model))
 
 
 @pytest.mark.parametrize(
@@ -279,3 +285,27 @@ def test_a_warm_start_and_a_policy_saved_alone(tmp_path):
 def test_a_callback_that_predicts_does_not_change_the_run():
     watched = make().learn(40, Call(step=lambda it: it.model.predict_q(OBSERVATIONS)))
     assert weights(watched).equal(weights(make().learn(40)))
+
+
+@pytest.mark.filterwarnings("ignore:.*no effect")
+def test_load_takes_the_config_that_the_model_was_made_with():
+    config = {"use_sde": True, "policy_kwargs": {"log_std_init": -3}}
+    file = saved(CoherentDDPG("MlpPolicy", ToyEnv(), **config))
+    loaded = CoherentDDPG.load(file, ToyEnv(), custom_objects={"n_steps": 1}, **config).learn(40)
+    assert loaded._sample_batch(20).outcomes[0].discounts.min() == pytest.approx(0.99)
+
+
+def test_n_steps_works_with_dict_observations():
+    model = make(ToyEnv(CASES["dict"][0]), "MultiInputPolicy", n_steps=2).learn(30)
+    assert model._sample_batch(20).outcomes[0].discounts.min() == pytest.approx(0.99**2)
+
+
+def test_a_pretrained_extractor_is_kept_and_can_be_frozen():
+    model, pretrained = make(policy_kwargs={"features_extractor_class": Extractor}), Extractor(ToyEnv().observation_space)
+    model.actor.features_extractor.load_state_dict(pretrained.state_dict())
+    model.actor.features_extractor.requires_grad_(False)
+    th.testing.assert_close([*model.learn(40).critic.features_extractor.parameters()], [*pretrained.parameters()])
+
+
+def test_no_two_members_have_the_same_rows():
+    assert len(make(n_chains=9).policy.learner.deal(np.arange(256)).rows.unique(dim=0)) == 9

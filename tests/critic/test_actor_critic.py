@@ -22,7 +22,7 @@ def member(perceptrons, index):
 
 def literal_values(critic, states, actions):
     """(members, n)"""
-    inputs = th.cat([states, actions / 2**0.5], 1)
+    inputs = th.cat([states, CONFIG.action_length * actions / 2**0.5], 1)
     features = th.cat([inputs, (inputs @ critic.prior.projection + critic.prior.thresholds).relu()], 1)
     priors = critic.settings.prior_scale / CONFIG.output_unit * features @ critic.prior.weights[..., 0]
     return th.stack([one_member(member(critic.q_net, index), inputs)[:, 0] for index in range(4)]) + priors.T
@@ -47,12 +47,12 @@ def test_the_actor_takes_the_kalman_step_towards_better_actions():
     old = member(copy.deepcopy(learner.moving), 0)
     sums = one_member(old, states).detach()
     slopes = literal_slopes(model.critic, states, sums.tanh(), -0.5)
-    moves = slopes / slopes.square().mean().sqrt() / sums.cosh().square() - CONFIG.centring * sums
+    moves = slopes / slopes.square().mean(1, keepdim=True).sqrt() / sums.cosh().square() - CONFIG.centring * sums
     lengths, shares = moves.norm(dim=1), [CONFIG.first_layer_share, 1, 1]
     steps = dense_step(old, states, moves / lengths[:, None], lengths.numpy(), shares, CONFIG.actor_damping)
-    learner.update(model.critic, states, -0.5)
+    learner.update(model.critic, states, -0.5, 0.1)
     for before, after, step in zip(old, member(learner.moving, 0), steps, strict=True):
-        np.testing.assert_allclose(change(before, after), CONFIG.actor_gain * step, atol=1e-4, rtol=1e-2)
+        np.testing.assert_allclose(change(before, after), 0.1 * step, atol=1e-4, rtol=1e-2)
 
 
 @th.no_grad()
@@ -72,3 +72,19 @@ def test_each_member_has_its_own_rows_and_targets():
         + outcome.discounts * literal_values(critic, states, states[:, :2].tanh()).numpy()
     )
     np.testing.assert_allclose(targets, np.take_along_axis(expected, rows.numpy(), 1), atol=1e-4)
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_bootstrapped_errors_are_asymmetric_only_where_episodes_can_end(ends):
+    model = make_ddpg(n_steps=1).learn(40)
+    model.replay_buffer.dones[:40:3], model.replay_buffer.timeouts[:40:3] = 1, not ends
+    critic, learner, batch = model.critic, model.policy.learner, model._sample_batch(32)
+    encoded, rows = observe(critic, learner.moving, batch, 0.99), learner.deal(batch.identities).rows
+    with th.no_grad():
+        values = literal_values(learner.moving, encoded.states, th.as_tensor(batch.actions)).gather(1, rows)
+        th.manual_seed(0)
+        errors = td_targets(model._target_rule(batch), critic, encoded, rows) - values
+    weights = th.where(errors < 0, 1 + CONFIG.asymmetry, 1 - CONFIG.asymmetry)
+    th.manual_seed(0)
+    expected = th.where((encoded.discounts[rows] > 0) & ends, weights * errors, errors)
+    th.testing.assert_close(model._update(batch, encoded).errors, expected, atol=1e-4, rtol=1e-3)

@@ -27,16 +27,18 @@ def discrete(*lengths, **kwargs):
     return toy_envs(*lengths, action_space=spaces.Discrete(3), **kwargs)
 
 
-@pytest.mark.parametrize("task", ["CartPole-v1", "FrozenLake-v1"])
-def test_the_reset_steps_of_gymnasiums_vector_environments_are_dropped(task):
-    envs, rows = gym.make_vec(task, 1, "sync"), []
+@pytest.mark.parametrize("wrappers", [[], [gym.wrappers.FlattenObservation]])
+@pytest.mark.parametrize(("task", "limit"), [("CartPole-v1", 500), ("FrozenLake-v1", 100), ("MountainCar-v0", 40)])
+def test_the_reset_steps_of_gymnasiums_vector_environments_are_dropped(task, limit, wrappers):
+    envs, rows = gym.make_vec(task, 1, "sync", wrappers=wrappers, max_episode_steps=limit), []
     observations, _ = envs.reset(seed=0)
     for actions in np.random.default_rng(0).integers(envs.single_action_space.n, size=(400, 1)):
         rows.append([observations, actions, *envs.step(actions)[:4]])
         observations = rows[-1][2]
     log = dict(zip(KEYS, map(np.concatenate, zip(*rows, strict=True)), strict=True))
     resets = np.flatnonzero((log["terminations"] | log["truncations"])[:-1]) + 1
-    found = read(log)
+    with pytest.warns(UserWarning, match=f"{len(resets)} rows are"):
+        found = read(log)
     assert len(found) == 400 - len(resets)
     np.testing.assert_array_equal(found.observations[found.starts[1:]].ravel(), log["next_observations"][resets].ravel())
 
@@ -45,6 +47,19 @@ def test_a_first_step_that_pays_nothing_is_kept():
     states = np.tile(np.arange(5), 20)  # An end's own row leads to the next start.
     columns = states, 0 * states, np.roll(states, -1), states == 4, states == 4
     assert len(read(dict(zip(KEYS, columns, strict=False)))) == 100
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_process_that_is_cut_into_pieces_keeps_its_rows(seed):
+    states, steps = np.random.default_rng(seed).normal(size=(1001, 2)).cumsum(0), np.arange(1000)
+    assert (
+        len(
+            read(
+                dict(zip(KEYS, (states[:-1], 0 * steps, states[1:], steps % 97 == 5, 0 * steps, steps % 10 == 9), strict=True))
+            )
+        )
+        == 1000
+    )
 
 
 def test_a_buffer_that_hides_its_time_limits_is_refused():

@@ -89,3 +89,13 @@ def test_coherent_dqn_trains_plays_and_resumes(installed):
     installed.zoo(f"train --algo coherent_dqn {SHORT} -f resumed -i {agent} -params beta:0.5")
     data = saved_data(installed, "resumed/coherent_dqn/CartPole-v1_1/CartPole-v1.zip")
     assert data["beta"] == 0.5 and data["_n_updates"] > saved_data(installed, agent)["_n_updates"] > 0
+
+
+def test_coherent_ddpg_trains_plays_and_resumes(installed):
+    train = "train --algo coherent_ddpg --env Pendulum-v1 -n 300 --eval-freq 300 --eval-episodes 1"
+    installed.zoo(f"{train} -params learning_starts:200")
+    assert "Mean reward" in installed.zoo("enjoy --algo coherent_ddpg --env Pendulum-v1 -f logs -n 250 --no-render")
+    agent = "logs/coherent_ddpg/Pendulum-v1_1/Pendulum-v1.zip"
+    installed.zoo(f"{train} -f resumed -i {agent} -params beta:0.5")
+    data = saved_data(installed, "resumed/coherent_ddpg/Pendulum-v1_1/Pendulum-v1.zip")
+    assert data["beta"] == 0.5 and data["_n_updates"] > saved_data(installed, agent)["_n_updates"] > 0

@@ -24,7 +24,7 @@ def manager(name, folder, env_id="CartPole-v1", **kwargs):
 
 def toy_env(name, entry=None):
     observations = gym.spaces.Box(0, 255, (4, 36, 36), "uint8") if entry in ("atari", "CnnPolicy") else None
-    return ToyEnv(observations, None if name in ON_POLICY + OFF_POLICY else gym.spaces.Discrete(3))
+    return ToyEnv(observations, None if name in [*ON_POLICY, *OFF_POLICY, "coherent_ddpg"] else gym.spaces.Discrete(3))
 
 
 def read(name):
@@ -52,7 +52,8 @@ FILES = {name: name for name in ALGORITHMS} | {"dqn_adam": "dqn", "lktd_dqn_tune
 def test_every_entry_builds_a_model(file, entry, tmp_path):
     name = FILES[file]
     hyperparams = manager(name, tmp_path)._preprocess_hyperparams(read(file)[entry])[0]
-    model = ALGOS[name](env=toy_env(name, entry), device="cpu", **hyperparams)
+    env = BitFlippingEnv(3, continuous=True) if "replay_buffer_class" in hyperparams else toy_env(name, entry)
+    model = ALGOS[name](env=env, device="cpu", **hyperparams)
     numbers = {key: value for key, value in hyperparams.items() if isinstance(value, float) and "clip_range" not in key}
     assert {key: getattr(model, key) for key in numbers} == numbers and "default" in read(file)
 
