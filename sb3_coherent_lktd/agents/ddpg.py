@@ -163,7 +163,7 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
         restarts, bold = self._boldness.restarts(self._last_episode_starts), self._boldness.bold
         noise = next_noise(th.as_tensor(self._noise, device=self.device), self.beta, restarts, bold)
         self._noise, actor = noise.cpu().numpy(), self.policy.actor_learner.moving
-        std = self.policy.config.noise_std(self.policy.learner.updates)
+        std = self.policy.config.noise_std(self.policy.learner.updates, self._search())
         with holding(exploring, functools.partial(noisy_actions, actor, noise, bold, std, self.policy.config)):
             return super()._sample_action(*args, **kwargs)
 
@@ -180,6 +180,12 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
         paid = reward if self._vec_normalize_env is None else self._vec_normalize_env.get_original_reward()
         self._boldness.record(self.policy.unscale_action(buffer_action), paid, dones, infos)
 
+    def _search(self, is_bold: Any = False) -> float:
+        """Return how far training is a search for rewards, from 0 to 1. With HER, relabelled goals supply them."""
+        if isinstance(self.replay_buffer, HerReplayBuffer):
+            return 0.0
+        return 1.0 if is_bold else max(1 - self.policy.critic.units.rewards.paid / self.policy.config.sparse_share, 0.0)
+
     def _default_steps(self) -> set[int]:
         return {self.policy.config.steps}
 
@@ -195,9 +201,7 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
     def _update(self, batch: replay.Batch, encoded: Encoded) -> Record:
         record, config, learner = super()._update(batch, encoded), self.policy.config, self.policy.actor_learner
         updates, states = self.policy.learner.updates, encoded.states[:: max(len(encoded.states) // config.actor_rows, 1)]
-        # Relabelled goals give HER something to learn from in every episode, so it has no need to seek out doubt.
-        is_searching = self._boldness.bold.any() and not isinstance(self.replay_buffer, HerReplayBuffer)
-        optimism = config.optimism if is_searching else -config.pessimism
+        optimism = self._search(self._boldness.bold.any()) * (config.optimism + config.pessimism) - config.pessimism
         learner.update(self.policy.critic, states, optimism, config.actor_gain * config.decay(updates))
         learner.average(self.policy.actor, min(max(config.first_averaging / updates, config.actor_averaging), 1))
         return record

@@ -43,7 +43,7 @@ class OneOutput(nn.Module):
         return values.gather(-1, actions).squeeze(-1)
 
     def alternatives(self, values: Tensor, scores: Tensor) -> Tensor:
-        """Return Q for each of (members, n, outputs) options, with the other dimensions at their best by (n, outputs) scores."""
+        """Return Q for (members, n, outputs) options, with the other dimensions at their best by (n, outputs) scores."""
         return values
 
 

@@ -114,9 +114,11 @@ class ActorCriticConfig(CriticConfig):
     #: The pull of the actions towards the middle of their range. Without it the tanh saturates, and has no slope left.
     centring: float = 0.01
     #: The actor climbs the members' mean less so many standard deviations, which keeps it from exploiting their errors.
-    #: During a bold episode it climbs the mean plus so many, and so heads for what is unknown.
+    #: In a search it climbs the mean plus so many, and so heads for what is unknown.
     pessimism: float = 1.0
     optimism: float = 1.0
+    #: A bold episode is a search. So is all of training, by degrees, as the share of rewards that are not 0 falls below this.
+    sparse_share: float = 0.2
     #: The rates of the actor's two moving averages: that in the targets, and that in ``predict``, which is steadier.
     actor_target_rate: float = 0.05
     actor_averaging: float = 0.003
@@ -126,10 +128,13 @@ class ActorCriticConfig(CriticConfig):
     #: The standard deviation of a calm episode's noise. It starts at 1, and its excess halves every so many updates.
     calm_noise: float = 0.2
     noise_half_life: int = 750
+    #: What it falls to where rewards are sparse
+    sparse_noise: float = 0.3
     #: The share of its variance that lasts
     lasting_share: float = 0.5
     #: The standard deviation of a bold episode's noise, all of which lasts
     bold_noise: float = 1.5
 
-    def noise_std(self, updates: int) -> float:
-        return self.calm_noise + (1 - self.calm_noise) * 0.5 ** (updates / self.noise_half_life)
+    def noise_std(self, updates: int, sparsity: float) -> float:
+        last = self.calm_noise + sparsity * (self.sparse_noise - self.calm_noise)
+        return last + (1 - last) * 0.5 ** (updates / self.noise_half_life)

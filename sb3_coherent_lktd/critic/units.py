@@ -36,6 +36,8 @@ class RewardMoments:
     high: float = 0.0
     #: The share of real ends, where ``end`` counts time limits too
     termination: float = 0.0
+    #: The share of rewards that are not 0
+    paid: float = 1.0
 
     def add(self, batch: Batch, weight: float) -> None:
         rewards, discounts = batch.outcomes[0].rewards.astype(float), batch.outcomes[0].discounts
@@ -45,6 +47,7 @@ class RewardMoments:
         self.discount += weight * (float(discounts.sum()) / size - self.discount)
         self.end += weight * (np.count_nonzero(batch.ends) / size - self.end)
         self.termination += weight * (1 - np.count_nonzero(discounts) / size - self.termination)
+        self.paid += weight * (np.count_nonzero(rewards) / size - self.paid)
         self.low, self.high = min(self.low, float(rewards.min())), max(self.high, float(rewards.max()))
 
     def return_range(self, gamma: float) -> tuple[float, float]:

@@ -309,3 +309,16 @@ def test_a_pretrained_extractor_is_kept_and_can_be_frozen():
 
 def test_no_two_members_have_the_same_rows():
     assert len(make(n_chains=9).policy.learner.deal(np.arange(256)).rows.unique(dim=0)) == 9
+
+
+@pytest.mark.parametrize(("paid", "optimism"), [(1, -CONFIG.pessimism), (CONFIG.sparse_share / 2, 0), (0, CONFIG.optimism)])
+def test_the_actor_turns_optimistic_as_rewards_get_sparse(paid, optimism):
+    calls = []
+
+    class Policy(CoherentDDPGPolicy):
+        actor_learner_class = passing_on(CoherentDDPGPolicy.actor_learner_class, "update", calls)
+
+    model = make(ToyEnv(length=1000), Policy, learning_starts=1000, n_steps=1).learn(1000)
+    model.replay_buffer.rewards[np.arange(1000) % 10 >= 10 * paid] = 0
+    model.train(1, 256)
+    assert calls[0][2] == pytest.approx(optimism, abs=0.2)
