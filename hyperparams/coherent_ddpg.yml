@@ -4,6 +4,14 @@ default: &default
   policy: MlpPolicy
   n_timesteps: !!float 1e5
 
+Ant-v5: *default
+
+HalfCheetah-v5: *default
+
+Hopper-v5: *default
+
+Walker2d-v5: *default
+
 Pendulum-v1:
   <<: *default
   n_timesteps: !!float 1e4

@@ -245,7 +245,7 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
         deterministic: bool | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Return an action and the state of its noise. Given nothing but an observation it adds no noise, as TD3 does."""
-        return super().predict(observation, state, episode_start, deterministic)  # type: ignore[arg-type]
+        return super().predict(observation, state, episode_start, deterministic)
 
     def learn(
         self: SelfCoherentTD3,

@@ -44,4 +44,4 @@ def reset_rows(
 def _distances(first: Any, first_rows: np.ndarray, second: Any, second_rows: np.ndarray) -> np.ndarray:
     pairs = replay.rows(first, first_rows), replay.rows(second, second_rows)
     parts = replay.each(lambda a, b: np.abs(a.astype(float) - b).reshape(len(a), -1).sum(1), *pairs)
-    return sum(parts.values()) if isinstance(parts, dict) else parts
+    return np.sum([*parts.values()], 0) if isinstance(parts, dict) else parts

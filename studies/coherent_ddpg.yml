@@ -1,0 +1,9 @@
+# CoherentDDPG with its defaults, which were chosen on these tasks with other seeds. scripts/ddpg.py sets it beside SAC.
+environments:
+  Hopper-v5: {steps: 5e4}
+  HalfCheetah-v5: {steps: 5e4}
+  Walker2d-v5: {steps: 5e4}
+  Ant-v5: {steps: 5e4}
+seeds: 701-705
+arms:
+  CoherentDDPG: {algo: coherent_ddpg}
