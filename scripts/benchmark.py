@@ -30,7 +30,17 @@ from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 
-from sb3_coherent_lktd import LKTD, LKTDDQN, LKTDSARSA, CoherentA2C, CoherentPPO, CoherentSAC, CoherentTD3, CoherentTQC
+from sb3_coherent_lktd import (
+    LKTD,
+    LKTDDQN,
+    LKTDSARSA,
+    CoherentA2C,
+    CoherentDDPG,
+    CoherentPPO,
+    CoherentSAC,
+    CoherentTD3,
+    CoherentTQC,
+)
 from sb3_coherent_lktd.zoo.registration import hyperparams_path
 
 
@@ -51,8 +61,8 @@ class Arm(NamedTuple):
         more = {"optimizer_kwargs": {"fused": True, **optimizer_kwargs}}
         return self.but(f"{self.name}, fused Adam", policy_kwargs=self.arguments.get("policy_kwargs", {}) | more)
 
-    def sbx(self) -> list["Arm"]:
-        return [self.but("SBX", self.cls.__name__)] if importlib.util.find_spec("sbx") else []
+    def sbx(self, other: str = "") -> list["Arm"]:
+        return [self.but(f"SBX {other}".strip(), other or self.cls.__name__)] if importlib.util.find_spec("sbx") else []
 
 
 class Frames(gym.Env):
@@ -117,7 +127,18 @@ def comparisons() -> dict[str, list[Arm]]:
         ],
         "PPO, Humanoid-v5": [humanoid, humanoid.but("CoherentPPO", CoherentPPO), humanoid.fused(eps=1e-5), *humanoid.sbx()],
         "A2C, HalfCheetah-v5": [a2c, a2c.but("CoherentA2C", CoherentA2C)],
-        "SAC, HalfCheetah-v5": [sac, sac.but("CoherentSAC", CoherentSAC), sac.fused(), *sac.sbx()],
+        "SAC, HalfCheetah-v5": [
+            sac,
+            sac.but("CoherentSAC", CoherentSAC),
+            sac.but("CoherentDDPG", CoherentDDPG),
+            sac.fused(),
+            *sac.sbx(),
+            *sac.sbx("CrossQ"),
+        ],
+        **{
+            f"SAC, {env}": [sac._replace(env=env), sac._replace(env=env).but("CoherentDDPG", CoherentDDPG)]
+            for env in ("Hopper-v5", "Walker2d-v5", "Ant-v5")
+        },
         "TD3, HalfCheetah-v5": [noisy, td3.but("CoherentTD3", CoherentTD3), noisy.fused(), *noisy.sbx()],
         "TQC, HalfCheetah-v5": [sac.but("TQC", TQC, 20), sac.but("CoherentTQC", CoherentTQC, 20)],
         "DQN with Adam, Acrobot-v1": [

@@ -45,6 +45,7 @@ MEASURES: dict[str, tuple[Callable[[str, int, int], intervals.Figures], list[tup
     "Control/CQL": (partial(logs.peer_control, "DiscreteCQL"), _CONTROLLED),
     "Control/BC": (partial(logs.peer_control, "DiscreteBC"), _CONTROLLED),
     "Time": (costs.time_to_good, [(task, 4096, SEEDS[:1]) for task in costs.GOOD]),
+    "Update": (costs.beside_dqn, [("CartPole-v1", 10, SEEDS[:1])]),
     "Growth": (costs.growth, [("CartPole-v1", chains, SEEDS[:1]) for chains in (10, 100)]),
     "Loading": (costs.loading, [("CartPole-v1", 10**power, SEEDS[:1]) for power in (4, 6, 7)]),
 }
@@ -57,7 +58,8 @@ CAPTIONS = {
     "Control": "Returns over 20 episodes, after 10,000 updates on a mediocre rule's log, or 5,000 for behaviour cloning.",
     "Time": "Median steps to a first evaluation of 475, -110, 200 or -90, priced from `Size` steps of each class in turns. "
     "Evaluations are 5,000 steps apart, so 5,000 is an upper bound.",
-    "Growth": "Time and memory with `Size` chains.",
+    "Update": "An update in ordinary training with `Size` members, beside one of stock DQN.",
+    "Growth": "Time and memory with `Size` members, learning from a log.",
     "Loading": "`from_transitions` on logs of `Size` transitions, with the peak that it allocates.",
 }
 

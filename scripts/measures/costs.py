@@ -12,6 +12,7 @@ import psutil
 import torch as th
 from joblib.externals.loky import ProcessPoolExecutor
 from rl_zoo3.exp_manager import ExperimentManager
+from stable_baselines3 import DQN
 
 from sb3_coherent_lktd import CoherentDQN
 from sb3_coherent_lktd.compare import records, report
@@ -50,6 +51,20 @@ def update_time(model: CoherentDQN, count: int = 100) -> float:
     started = time.process_time()
     model.learn_offline(count)
     return 1000 * (time.process_time() - started) / count
+
+
+def beside_dqn(task: str, chains: int, seed: int) -> Figures:
+    """Time ``train`` in turns with that of a stock DQN, whose one network and batch have the same sizes."""
+    models = CoherentDQN("MlpPolicy", task, n_chains=chains, seed=seed), DQN("MlpPolicy", task, seed=seed)
+    times = np.zeros((2, 20))
+    for model in models:
+        model.learn(WARM_UP)
+    for index, turn in sorted(np.ndindex(times.shape), key=lambda place: place[1]):
+        started = time.process_time()
+        for _ in range(20):
+            models[index].train(1, batch_size=64)
+        times[index, turn] = 1000 * (time.process_time() - started) / 20
+    return dict(zip(("ms for an update", "ms for DQN's"), np.median(times, 1), strict=True))
 
 
 def growth(task: str, chains: int, seed: int) -> Figures:

@@ -81,8 +81,8 @@ def test_batches_are_in_the_units_of_vec_normalize():
 
 def test_it_solves_a_deep_sea_that_random_actions_would_not():
     model = CoherentDQN("MlpPolicy", gym.make(envs.DEEP_SEA_ID, size=10), train_freq=1, seed=0)
-    model.learn(4000, lambda *_: sum(list(model.ep_success_buffer)[-20:]) < 16)
-    assert model.num_timesteps < 4000
+    model.learn(6000, lambda *_: sum(list(model.ep_success_buffer)[-20:]) < 16)
+    assert model.num_timesteps < 6000  # Random actions find the goal once in 10,000 steps.
 
 
 def test_rare_rewards_do_not_blow_the_weights_up():

@@ -222,4 +222,4 @@ def test_the_noise_has_no_weight_decay(algo):
 
 def test_a_nan_observation_gives_no_action(algo):
     with pytest.raises(ValueError, match="not finite"):
-        make(algo).predict(np.full(3, np.nan))
+        make(algo).policy.predict(np.full(3, np.nan))

@@ -7,7 +7,7 @@ import pytest
 
 from sb3_coherent_lktd.compare import records, report
 from sb3_coherent_lktd.compare.study import load
-from scripts import chains
+from scripts import chains, ddpg
 
 ROOT = Path(__file__).parents[2]
 RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")
@@ -60,3 +60,9 @@ def test_the_published_measures_of_the_papers_claims_follow_from_the_curves(scri
     seeds, table = script("check_claims").split("\n\n", 1)
     assert seeds.startswith("5 of 5 seeds")
     assert table in (ROOT / "results/claims.md").read_text(encoding="utf-8")
+
+
+def test_the_report_beside_published_returns_follows_from_the_curves():
+    assert ddpg.text() == (ROOT / "results/ddpg.md").read_text(encoding="utf-8")
+    for ax, cell in zip(ddpg.picture().axes, ddpg.curves().values(), strict=True):
+        assert [*ax.lines[0].get_ydata()] == [*cell.evaluation.mean(0)]

@@ -1,0 +1,10 @@
+# Rewards that take a search. The defaults were tried on these tasks, with other seeds. Run it from the repository's root.
+environments:
+  MountainCarContinuous-v0: {steps: 1.2e4, scale: [0, 100]}
+  SparsePendulum-v0: {steps: 1.2e4, scale: [0, 160]}
+seeds: 701-705
+eval_freq: 2000
+eval_episodes: 3
+gym_packages: [studies.sparse_pendulum]
+arms:
+  CoherentDDPG: {algo: coherent_ddpg}
