@@ -29,7 +29,8 @@ from sb3_coherent_lktd.lktd.linear import GaussianKernelExtractor, PolynomialExt
 from sb3_coherent_lktd.lktd.optimizer import LKTD
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
 from sb3_coherent_lktd.lktd.sarsa import LKTDSARSA
-from sb3_coherent_lktd.offline.evaluation import evaluate_offline
+from sb3_coherent_lktd.offline.evaluation import PolicyValue, evaluate_offline
+from sb3_coherent_lktd.offline.table import read_log
 from sb3_coherent_lktd.posterior.callback import QEnsembleCallback
 from sb3_coherent_lktd.posterior.summary import PosteriorWarning, QPosterior
 from sb3_coherent_lktd.zoo.registration import register
@@ -70,6 +71,7 @@ __all__ = [
     "LKTDLogCallback",
     "LKTDMultiInputPolicy",
     "LKTDPolicy",
+    "PolicyValue",
     "PolynomialExtractor",
     "PosteriorWarning",
     "QEnsembleCallback",
@@ -77,5 +79,6 @@ __all__ = [
     "convergent_step_size",
     "envs",
     "evaluate_offline",
+    "read_log",
     "register",
 ]

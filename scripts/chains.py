@@ -12,50 +12,29 @@ import json
 import re
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import joblib
-import numpy as np
 import pandas as pd
-import seaborn as sns
 import torch as th
-from matplotlib.figure import Figure
 
 from scripts import result_files
-from scripts.measures import costs, intervals, logs
-from studies.known_tasks import TASKS
+from scripts.measures import costs, intervals
 
 RESULTS = Path(__file__).parents[1] / "results/chains.jsonl"
 SEEDS = range(621, 626)
 
-_SHORT = "Inventory", "NoisyRing", "SlipperyLake", "Machine"
-_EVALUATED = [(task, 3000, range(631, 641)) for task in _SHORT]
-_CONTROLLED = [(task, 50_000, SEEDS) for task in ("CartPole-v1", "LunarLander-v3")]
 #: For each measure: its function, and its tasks with their sizes and seeds. A measure "A/b" adds columns to the table of "A".
 MEASURES: dict[str, tuple[Callable[[str, int, int], intervals.Figures], list[tuple[str, int, range]]]] = {
     "DeepSea": (intervals.deep_sea, [("DeepSea", size, SEEDS) for size in (20, 30)]),
-    "Online": (intervals.online, [*((task, 10_000, SEEDS) for task in TASKS), ("IndoorEscape", 150_000, SEEDS)]),
-    "Far": (intervals.far, [("IndoorEscape", 10_000, SEEDS)]),
-    "Offline": (intervals.offline, [(task, size, SEEDS) for task in _SHORT for size in (300, 3000, 30_000)]),
-    "Evaluation": (logs.evaluation, _EVALUATED),
-    "Evaluation/FQE": (logs.fqe, _EVALUATED),
-    "Control": (logs.control, _CONTROLLED),
-    "Control/CQL": (partial(logs.peer_control, "DiscreteCQL"), _CONTROLLED),
-    "Control/BC": (partial(logs.peer_control, "DiscreteBC"), _CONTROLLED),
     "Time": (costs.time_to_good, [(task, 4096, SEEDS[:1]) for task in costs.GOOD]),
     "Update": (costs.beside_dqn, [("CartPole-v1", 10, SEEDS[:1])]),
     "Growth": (costs.growth, [("CartPole-v1", chains, SEEDS[:1]) for chains in (10, 100)]),
     "Loading": (costs.loading, [("CartPole-v1", 10**power, SEEDS[:1]) for power in (4, 6, 7)]),
 }
 CAPTIONS = {
-    "Online": "95% intervals over all states and actions, after `Size` steps of ordinary training.",
-    "Far": "A log of `Size` random steps that leaves out one corner.",
     "DeepSea": "The episodes until 16 of the last 20 find the goal, with `train_freq=1`.",
-    "Offline": "95% intervals from logs of `Size` random transitions, after 3,000 updates.",
-    "Evaluation": "`evaluate_offline` of the optimal policy, from logs of `Size` random transitions.",
-    "Control": "Returns over 20 episodes, after 10,000 updates on a mediocre rule's log, or 5,000 for behaviour cloning.",
     "Time": "Median steps to a first evaluation of 475, -110, 200 or -90, priced from `Size` steps of each class in turns. "
     "Evaluations are 5,000 steps apart, so 5,000 is an upper bound.",
     "Update": "An update in ordinary training with `Size` members, beside one of stock DQN.",
@@ -108,25 +87,6 @@ def report() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def coverage_picture() -> Figure:
-    np.random.seed(0)  # for seaborn's jitter
-    figure = Figure((11, 3.4), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True, width_ratios=(7, 6))
-    for ax, measure, title in zip(panels, ("Online", "Offline"), ("From ordinary training", "From a log"), strict=True):
-        runs = sorted(
-            (*record["key"][1:3], record["figures"]["Coverage"]) for record in stored() if record["key"][0] == measure
-        )
-        rows = pd.DataFrame(runs, columns=["Task", "Transitions", "Coverage on one seed"])
-        rows["Transitions"] = rows["Transitions"].map("{:,}".format)
-        sizes = {"hue": "Transitions", "dodge": True} if measure == "Offline" else {"color": "black"}
-        sns.stripplot(rows, x="Task", y="Coverage on one seed", jitter=0.2, alpha=0.7, ax=ax, **sizes)
-        level = ax.axhline(0.95, color="grey", linestyle="--", linewidth=1)
-        ax.set(title=title, xlabel="", ylim=(0, 1.04))
-        ax.tick_params("x", labelsize=8)
-    panels[0].legend([level], ["The intervals' level"], loc="lower left")
-    return figure
-
-
 def planned() -> list[list[Any]]:
     return [[name, task, size, seed] for name, (_, cases) in MEASURES.items() for task, size, seeds in cases for seed in seeds]
 
@@ -142,4 +102,3 @@ if __name__ == "__main__":
     text = report()
     print(text)
     RESULTS.with_suffix(".md").write_text(text, encoding="utf-8")
-    coverage_picture().savefig(RESULTS.with_suffix(".png"), dpi=90)

@@ -1,4 +1,4 @@
-"""Small tasks whose Q* can be computed. Each is a table of what may follow a state and an action."""
+"""Small tasks whose values can be computed. They also run many episodes at once, which makes large logs cheap."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -7,24 +7,88 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from numpy.random import Generator
 from scipy import stats
+
+from sb3_coherent_lktd.envs import escape, escape_solution
 
 #: A chance, the next state, the mean reward, and whether the episode ends
 Outcome = tuple[float, int, float, bool]
 
 
-class KnownTask(gym.Env[Any, int]):
-    """Episodes start in any of ``starts``. The observation is the state, as a Discrete or as a number in a Box."""
+class KnownTask(gym.Env[Any, Any]):
+    """A subclass works on batches of states."""
+
+    limit = 100
+
+    def __init__(self, gamma: float = 0.9) -> None:
+        self.gamma = gamma
+
+    def initial(self, rng: Generator, count: int) -> np.ndarray:
+        raise NotImplementedError
+
+    def advance(self, rng: Generator, states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the next states, the rewards, and whether the episodes end."""
+        raise NotImplementedError
+
+    def observe(self, states: np.ndarray) -> np.ndarray:
+        return states.astype(np.float32)
+
+    def random_actions(self, rng: Generator, count: int) -> np.ndarray:
+        space: Any = self.action_space
+        if isinstance(space, spaces.Discrete):
+            return rng.integers(space.n, size=count)
+        return rng.uniform(space.low, space.high, (count, *space.shape)).astype(np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.state, self.steps = self.initial(self.np_random, 1), 0
+        return self.observe(self.state)[0], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.state, rewards, ended = self.advance(self.np_random, self.state, np.asarray(action)[None])
+        self.steps += 1
+        return self.observe(self.state)[0], float(rewards[0]), bool(ended[0]), self.steps >= self.limit, {}
+
+    def log(self, size: int, seed: int, act: Callable[[Generator, np.ndarray], np.ndarray] | None = None) -> dict[str, Any]:
+        """Return whole episodes, one after the other, and a last one that is cut short.
+
+        :param act: From a batch of states to actions. By default they are uniformly random.
+        """
+        rng, parts = np.random.default_rng([seed, 1]), []
+        self.np_random = rng
+        while sum(len(part[0]) for part in parts) < size:
+            states = self.initial(rng, count := size // self.limit + 1)
+            observations, alive, steps = self.observe(states), np.ones(count, bool), []
+            for step in range(1, self.limit + 1):
+                actions = act(rng, states) if act else self.random_actions(rng, count)
+                states, rewards, ended = self.advance(rng, states, actions)
+                following = self.observe(states)
+                steps.append((alive, observations, actions, rewards, following, ended, ~ended & (step == self.limit)))
+                observations, alive = following, alive & ~ended
+            kept, *columns = (np.stack(column, 1) for column in zip(*steps, strict=True))
+            parts.append([column[kept] for column in columns])
+        names = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
+        return {name: np.concatenate(column)[:size] for name, column in zip(names, zip(*parts, strict=True), strict=True)}
+
+
+class FiniteTask(KnownTask):
+    """A table of what may follow each state and action. The observation is the state, as a Discrete or in a Box."""
 
     states: int
     actions: int
-    discrete = False
-    gamma, reward_std, limit = 0.9, 0.0, 50
+    discrete, reward_std = False, 0.0
 
-    def __init__(self) -> None:
+    def __init__(self, gamma: float = 0.9) -> None:
+        super().__init__(gamma)
         self.observation_space = spaces.Discrete(self.states) if self.discrete else spaces.Box(0, self.states - 1, (1,))
         self.action_space = spaces.Discrete(self.actions)
-        self.table = [[[*self.outcomes(state, action)] for action in range(self.actions)] for state in range(self.states)]
+        listed = {pair: [*self.outcomes(*pair)] for pair in np.ndindex(self.states, self.actions)}
+        table = np.zeros((self.states, self.actions, max(map(len, listed.values())), 4))
+        for pair, outcomes in listed.items():
+            table[pair][: len(outcomes)] = outcomes
+        self.chances, following, self.rewards, ends = np.moveaxis(table, -1, 0)
+        self.following, self.ends, self.thresholds = following.astype(int), ends > 0, self.chances.cumsum(-1) * (1 + 1e-12)
 
     def outcomes(self, state: int, action: int) -> Iterator[Outcome]:
         raise NotImplementedError
@@ -33,45 +97,26 @@ class KnownTask(gym.Env[Any, int]):
     def starts(self) -> np.ndarray:
         return np.arange(self.states)
 
-    def observe(self, states: Any) -> Any:
-        return np.asarray(states) if self.discrete else np.asarray(states, np.float32)[..., None]
+    def initial(self, rng: Generator, count: int) -> np.ndarray:
+        return self.starts[rng.integers(len(self.starts), size=count)]
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        super().reset(seed=seed)
-        self.state, self.steps = self.np_random.choice(self.starts), 0
-        return self.observe(self.state), {}
+    def advance(self, rng: Generator, states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        at = states, actions, (self.thresholds[states, actions] < rng.random((len(states), 1))).sum(1)
+        return self.following[at], self.rewards[at] + self.reward_std * rng.normal(size=len(states)), self.ends[at]
 
-    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        outcomes = self.table[self.state][action]
-        index = np.searchsorted(np.cumsum([outcome[0] for outcome in outcomes[:-1]]), self.np_random.random())
-        (_, self.state, reward, ended), self.steps = outcomes[index], self.steps + 1
-        return (
-            self.observe(self.state),
-            reward + self.reward_std * self.np_random.normal(),
-            ended,
-            self.steps >= self.limit,
-            {},
-        )
-
-    @functools.cached_property
-    def matrices(self) -> tuple[np.ndarray, np.ndarray]:
-        chances, rewards = np.zeros((self.states, self.actions, self.states)), np.zeros((self.states, self.actions))
-        for state, action in np.ndindex(rewards.shape):
-            for chance, following, reward, ended in self.table[state][action]:
-                chances[state, action, following] += chance * (not ended)
-                rewards[state, action] += chance * reward
-        return chances, rewards
+    def observe(self, states: np.ndarray) -> np.ndarray:
+        return states if self.discrete else states.astype(np.float32)[..., None]
 
     def q_values(self, policy: np.ndarray | None = None) -> np.ndarray:
-        """Return Q* for every state, or the Q-values of a policy's action in each."""
-        chances, rewards = self.matrices
-        q = np.zeros_like(rewards)
-        for _ in range(round(30 / (1 - self.gamma))):
-            q = rewards + self.gamma * chances @ (q.max(1) if policy is None else q[np.arange(self.states), policy])
+        """Return Q* for every state, or the Q-values of a policy's (states, actions) probabilities."""
+        q = np.zeros((self.states, self.actions))
+        for _ in range(round(25 / max(1 - self.gamma, 0.01))):
+            values = q.max(1) if policy is None else (q * policy).sum(1)
+            q = (self.chances * (self.rewards + self.gamma * ~self.ends * values[self.following])).sum(2)
         return q
 
 
-class Inventory(KnownTask):
+class Inventory(FiniteTask):
     """Costs in the hundreds. Order 0, 4, 8 or 12 items for a store that holds 20, against a Poisson demand."""
 
     states, actions = 21, 4
@@ -83,13 +128,18 @@ class Inventory(KnownTask):
             yield chance, max(stock - demand, 0), -cost, False
 
 
-class LongInventory(Inventory):
-    """The same with a horizon ten times as long."""
+class NoisyInventory(Inventory):
+    """The same with four more observations, which are noise."""
 
-    gamma, limit = 0.99, 200
+    def __init__(self, gamma: float = 0.9) -> None:
+        super().__init__(gamma)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (5,))
+
+    def observe(self, states: np.ndarray) -> np.ndarray:
+        return np.column_stack([states, self.np_random.normal(size=(len(states), 4))]).astype(np.float32)
 
 
-class NoisyRing(KnownTask):
+class NoisyRing(FiniteTask):
     """Noisy rewards. Step back, stay or step on around a ring, with noise twice the size of the rewards' differences."""
 
     states, actions, discrete, reward_std = 8, 3, True, 1.0
@@ -98,10 +148,10 @@ class NoisyRing(KnownTask):
         yield 1, (state + action - 1) % 8, np.random.default_rng(0).normal(0, 0.5, (8, 3))[state, action], False
 
 
-class SlipperyLake(KnownTask):
+class SlipperyLake(FiniteTask):
     """Noisy transitions. Cross a 4 x 4 lake with holes, and slip sideways one time in five."""
 
-    states, actions, discrete, gamma = 16, 4, True, 0.95
+    states, actions, discrete = 16, 4, True
     starts = np.array([0, 1, 2, 3, 4, 6, 8, 9, 10, 13, 14])
 
     def outcomes(self, state: int, action: int) -> Iterator[Outcome]:
@@ -111,7 +161,7 @@ class SlipperyLake(KnownTask):
             yield chance, following, float(following == 15), following not in self.starts
 
 
-class RareReward(KnownTask):
+class RareReward(FiniteTask):
     """Rare, small rewards. Along a line, the chance of 0.01 grows from 0.2% to 3.2%."""
 
     states, actions = 10, 2
@@ -122,10 +172,10 @@ class RareReward(KnownTask):
         yield from ((chance, following, 0.01, False), (1 - chance, following, 0.0, False))
 
 
-class Machine(KnownTask):
-    """Run, service or replace a machine that earns less, and breaks more often, as it wears. `learn` was not tuned on it."""
+class Machine(FiniteTask):
+    """Run, service or replace a machine that earns less, and breaks more often, as it wears."""
 
-    states, actions, gamma, reward_std = 12, 3, 0.95, 2.0
+    states, actions, reward_std = 12, 3, 2.0
 
     def outcomes(self, state: int, action: int) -> Iterator[Outcome]:
         if action:
@@ -136,16 +186,108 @@ class Machine(KnownTask):
         yield from (((1 - breaks) / 2, min(state + wear, 11), 20 - 1.5 * state, False) for wear in (0, 1))
 
 
-TASKS = {task.__name__: task for task in (Inventory, LongInventory, NoisyRing, SlipperyLake, RareReward, Machine)}
+class Queue(FiniteTask):
+    """Serve a queue slowly, at a middling speed or fast. Speed costs, and so do waiting and a customer who finds it full."""
+
+    states, actions = 15, 3
+
+    def outcomes(self, state: int, action: int) -> Iterator[Outcome]:
+        served = (0.2, 0.5, 0.8)[action]
+        for arrives, leaves in np.ndindex(2, 2):
+            length = max(state + arrives - leaves, 0)
+            cost = 0.3 * state + (0, 1, 3)[action] + 10 * (length > 14)
+            yield (0.55, 0.45)[arrives] * (1 - served, served)[leaves], min(length, 14), -cost, False
 
 
-def random_log(env: gym.Env[Any, int], size: int, seed: int, actions: int | None = None) -> dict[str, np.ndarray]:
-    """Log uniformly random actions, or those among the first few."""
+class RiverSwim(FiniteTask):
+    """Drift downstream to a small reward, or swim against the current to a large one."""
+
+    states, actions, discrete = 6, 2, True
+
+    def outcomes(self, state: int, action: int) -> Iterator[Outcome]:
+        for move, chance in ((1, 0.35), (0, 0.6), (-1, 0.05)) if action else ((-1, 1),):
+            yield chance, min(max(state + move, 0), 5), {-1: 0.05, 6: 1.0}.get(state + move, 0.0), False
+
+
+class Escape(KnownTask):
+    """The LKTD paper's indoor escape task, whose values have sharp edges."""
+
+    observation_space, action_space = spaces.Box(0, 1, (2,)), spaces.Discrete(4)
+    starts = escape_solution.grid_centres()
+
+    def initial(self, rng: Generator, count: int) -> np.ndarray:
+        points = rng.random((2 * count + 8, 2))
+        return points[points.min(1) < escape.GOAL][:count]
+
+    def advance(self, rng: Generator, states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        axes, signs = np.array(escape.MOVES)[actions].T
+        following = (states + np.eye(2)[axes] * (signs * escape.MAX_STEP * rng.random(len(states)))[:, None]).clip(0, 1)
+        return following, -np.ones(len(states)), following.min(1) >= escape.GOAL
+
+
+class Thermostat(KnownTask):
+    """A Box action. Hold a drifting temperature at 0, with a cost for its square and for that of the heating."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+    #: The state's own motion, the action's effect, and the standard deviation of the noise
+    drift, effect, noise = np.array([[0.9]]), np.array([[0.5]]), 0.3
+    #: The states are held within ± this, and the values are computed on so many points along each axis.
+    reach, points = 4.0, 161
+
+    def __init__(self, gamma: float = 0.9) -> None:
+        super().__init__(gamma)
+        self.observation_space = spaces.Box(-self.reach, self.reach, (len(self.drift),))
+        self.axis = np.linspace(-self.reach, self.reach, self.points)
+        self.grid = np.stack(np.meshgrid(*[self.axis] * len(self.drift), indexing="ij"), -1).reshape(-1, len(self.drift))
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        return self.initial(np.random.default_rng(0), 200)
+
+    def initial(self, rng: Generator, count: int) -> np.ndarray:
+        return rng.uniform(-2, 2, (count, len(self.drift)))
+
+    def reward(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return -np.square(states[:, 0]) - 0.3 * np.square(actions).sum(1)
+
+    def advance(self, rng: Generator, states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        following = rng.normal(states @ self.drift + actions @ self.effect, self.noise).clip(-self.reach, self.reach)
+        return following, self.reward(states, actions), np.zeros(len(states), bool)
+
+    def _chances(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Return (n, grid points). Rounding to the grid adds a variance of its own, which the noise is spared."""
+        step, means = self.axis[1] - self.axis[0], states @ self.drift + actions @ self.effect
+        edges = np.concatenate([[-np.inf], self.axis[1:] - step / 2, [np.inf]])
+        along = np.diff(stats.norm.cdf(edges, means.T[..., None], np.sqrt(self.noise**2 - step**2 / 12)))
+        return functools.reduce(lambda first, second: (first[..., None] * second[:, None]).reshape(len(states), -1), along)
+
+    def q_values(self, states: np.ndarray, actions: np.ndarray, policy: list[np.ndarray]) -> np.ndarray:
+        """Return the Q-values of a policy that takes, with equal chances, one of some (grid points, dimensions) actions."""
+        chances, rewards = (np.mean([part(self.grid, item) for item in policy], 0) for part in (self._chances, self.reward))
+        values = np.linalg.solve(np.eye(len(self.grid)) - self.gamma * chances, rewards)
+        return self.reward(states, actions) + self.gamma * self._chances(states, actions) @ values
+
+
+class Cart(Thermostat):
+    """A Box action that changes a speed, which changes the position that is paid for."""
+
+    drift, effect, noise, points = np.array([[0.95, 0], [0.3, 0.8]]), np.array([[0, 0.5]]), 0.25, 41
+
+
+#: No rule of the intervals was chosen on the second group.
+TUNED_ON = Inventory, NoisyInventory, NoisyRing, SlipperyLake, RareReward, Escape, Thermostat
+HELD_BACK = Machine, Queue, RiverSwim, Cart
+TASKS = {task.__name__: task for task in (*TUNED_ON, *HELD_BACK)}
+
+
+def random_log(env: gym.Env[Any, Any], size: int, seed: int, actions: int | None = None) -> dict[str, np.ndarray]:
+    """Log uniformly random Discrete actions, or those among the first few."""
     drawn = iter(np.random.default_rng([seed, 1]).integers(actions or env.action_space.n, size=size))
     return record(env, lambda _: next(drawn), size, seed)
 
 
-def record(env: gym.Env[Any, int], act: Callable[[Any], int], size: int, seed: int) -> dict[str, np.ndarray]:
+def record(env: gym.Env[Any, Any], act: Callable[[Any], Any], size: int, seed: int) -> dict[str, np.ndarray]:
+    """Log any environment, one step at a time."""
     rows, (observation, _) = [], env.reset(seed=seed)
     for _ in range(size):
         action = act(observation)

@@ -6,7 +6,6 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from sb3_coherent_lktd.offline import evaluation
 from sb3_coherent_lktd.offline.training import OfflineAlgorithm
 
 ROOT = Path(__file__).parents[1]
@@ -26,10 +25,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         return learn_off_policy(self, self.learning_starts + (200 if isinstance(self, DQN) else 2), *args, **kwargs)
 
     learn_offline = OfflineAlgorithm.learn_offline
-    monkeypatch.setattr(
-        OfflineAlgorithm, "learn_offline", lambda self, count, *rest: learn_offline(self, min(count, 60), *rest)
-    )
-    monkeypatch.setattr(evaluation, "MAX_UPDATES", 30)
+    monkeypatch.setattr(OfflineAlgorithm, "learn_offline", lambda self, *_, **options: learn_offline(self, 60, **options))
     learn, learn_off_policy = OnPolicyAlgorithm.learn, OffPolicyAlgorithm.learn
     monkeypatch.setattr(OffPolicyAlgorithm, "learn", learn_off_policy_briefly)
     monkeypatch.setenv("MPLBACKEND", "agg")

@@ -15,7 +15,7 @@ from sb3_coherent_lktd.core.jacobian import Linearization
 from sb3_coherent_lktd.core.langevin import relative_step
 from sb3_coherent_lktd.critic.actions import AsInput
 from sb3_coherent_lktd.critic.config import ActorCriticConfig
-from sb3_coherent_lktd.critic.network import Ensemble
+from sb3_coherent_lktd.critic.network import Members
 from sb3_coherent_lktd.critic.perceptrons import Perceptrons, load_plain
 from sb3_coherent_lktd.critic.units import Units
 
@@ -67,7 +67,7 @@ class ActorLearner(nn.Module):
         return self.target(states)[0].tanh_()
 
     @th.no_grad()
-    def update(self, critic: Ensemble, states: Tensor, optimism: float, gain: float) -> None:
+    def update(self, critic: Members, states: Tensor, optimism: float, gain: float) -> None:
         """Move the actions at (n, features) states up the critic's slope, by a distance that has no unit of the rewards'.
 
         :param optimism: How many of the members' standard deviations are added to their mean.
@@ -93,7 +93,7 @@ class ActorLearner(nn.Module):
         th._foreach_lerp_(averaged.mu.weights(), self.moving.weights(), rate)
 
 
-def action_slopes(critic: Ensemble, states: Tensor, actions: Tensor, optimism: float) -> Tensor:
+def action_slopes(critic: Members, states: Tensor, actions: Tensor, optimism: float) -> Tensor:
     """Return the (n, dimensions) gradient of the members' mean plus ``optimism`` times their standard deviation."""
     assert isinstance(critic.encoding, AsInput)
     inputs = critic.encoding.encode(states, actions)[0]

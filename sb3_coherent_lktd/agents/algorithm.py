@@ -17,10 +17,11 @@ from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.critic.behaviour import spread
 from sb3_coherent_lktd.critic.calibration import Encoded, observe
 from sb3_coherent_lktd.critic.learner import Record, Share
-from sb3_coherent_lktd.critic.settings import EnsembleSettings
+from sb3_coherent_lktd.critic.settings import MemberSettings
 from sb3_coherent_lktd.critic.targets import Bounded, Rule, td_targets
+from sb3_coherent_lktd.posterior.algorithm import IntervalAlgorithm
 
-SelfEnsemble = TypeVar("SelfEnsemble", bound="EnsembleAlgorithm")
+SelfMember = TypeVar("SelfMember", bound="MemberAlgorithm")
 
 #: The updates between two measurements for the logs
 LOG_STRIDE = 25
@@ -29,11 +30,11 @@ _MAX_NUMBERS = 2**21
 _FOR_EXTRACTOR = "learning_rate", "max_grad_norm", "optimizer_class", "optimizer_kwargs"
 
 
-class EnsembleAlgorithm(CheckedOffPolicyAlgorithm):
+class MemberAlgorithm(IntervalAlgorithm, CheckedOffPolicyAlgorithm):
     """It comes before the SB3 algorithm in a class's bases. A subclass chooses the targets' rule and their steps."""
 
     policy: LearnerPolicy
-    settings: EnsembleSettings
+    settings: MemberSettings
     beta, prior_scale, max_storage_mb = View(), View(), View()
     max_grad_norm: float
     #: The arguments that the class accepts, and sets for itself
@@ -168,7 +169,7 @@ class EnsembleAlgorithm(CheckedOffPolicyAlgorithm):
         return values
 
     @classmethod
-    def load(cls: type[SelfEnsemble], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfEnsemble:
+    def load(cls: type[SelfMember], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfMember:
         """Load a model, with the arguments of SB3's ``load``."""
         if "n_steps" in (changes := (kwargs.get("custom_objects") or {}) | kwargs):
             n_steps = checks.optional(checks.count)("n_steps", changes["n_steps"])

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from sb3_coherent_lktd.critic.actions import AsInput
 from sb3_coherent_lktd.critic.config import ActorCriticConfig
-from sb3_coherent_lktd.critic.network import Ensemble
+from sb3_coherent_lktd.critic.network import Members
 from sb3_coherent_lktd.critic.perceptrons import load_plain
-from sb3_coherent_lktd.critic.settings import EnsembleSettings
+from sb3_coherent_lktd.critic.settings import MemberSettings
 
 
-class EnsembleCritic(Ensemble):
+class EnsembleCritic(Members):
     """It is called as SB3's ``ContinuousCritic`` is, with actions in [-1, 1], and gives values in the units of the rewards."""
 
     encoding: AsInput
@@ -30,7 +30,7 @@ class EnsembleCritic(Ensemble):
         features_extractor: BaseFeaturesExtractor,
         activation_fn: type[nn.Module],
         normalize_images: bool,
-        settings: EnsembleSettings,
+        settings: MemberSettings,
         config: ActorCriticConfig,
         **_: Any,
     ) -> None:

@@ -13,11 +13,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
-from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.td3.policies import CnnPolicy, MultiInputPolicy, TD3Policy
 
+from sb3_coherent_lktd.agents import safe_actor
 from sb3_coherent_lktd.agents.actor import exploring
-from sb3_coherent_lktd.agents.algorithm import EnsembleAlgorithm
+from sb3_coherent_lktd.agents.algorithm import MemberAlgorithm
 from sb3_coherent_lktd.agents.ddpg_policies import (
     CoherentDDPGCnnPolicy,
     CoherentDDPGMultiInputPolicy,
@@ -28,10 +28,12 @@ from sb3_coherent_lktd.agents.exploration import next_noise, noisy_actions
 from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.boldness import Boldness
 from sb3_coherent_lktd.common.calls import holding
+from sb3_coherent_lktd.critic import cloning
 from sb3_coherent_lktd.critic.calibration import Encoded
 from sb3_coherent_lktd.critic.config import ActorCriticConfig
 from sb3_coherent_lktd.critic.learner import Record, Share
 from sb3_coherent_lktd.critic.targets import ActorPolicy, Rule
+from sb3_coherent_lktd.offline.advice import Advisor
 from sb3_coherent_lktd.posterior.continuous import BoxPredictor
 
 SelfCoherentDDPG = TypeVar("SelfCoherentDDPG", bound="CoherentDDPG")
@@ -52,7 +54,7 @@ def _completed(policy_kwargs: dict[str, Any], config: ActorCriticConfig) -> dict
     return kept
 
 
-class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
+class CoherentDDPG(BoxPredictor, MemberAlgorithm, Advisor, DDPG):
     """DDPG whose actor and ensemble of critics move by LKTD's Kalman step, and which explores with noise that lasts.
 
     It takes every argument of SB3's ``DDPG``, and the keyword-only ones below. It sets its own step sizes, target rate and
@@ -77,6 +79,7 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
     action_space: spaces.Box
     policy_base = CoherentDDPGPolicy
     self_set = "tau", *_OF_OTHERS, *_OF_OTHER_POLICIES
+    _has_box_actions = True
     #: For a features extractor with weights
     max_grad_norm = 10.0
 
@@ -126,14 +129,10 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
         self._boldness = Boldness(0)
         self._finish_construction(given | others)
 
-    @staticmethod
-    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        """Every environment passes through here, and before SB3's assertions about its action space."""
-        env = DDPG._wrap_env(env, verbose, monitor_wrapper)
-        space = env.action_space
+    @classmethod
+    def _check_action_space(cls, space: spaces.Space) -> None:
         if not (isinstance(space, spaces.Box) and space.is_bounded() and (space.low < space.high).all()):
             checks.refuse("action_space", space, "a Box with finite bounds that differ. CoherentDQN takes discrete actions")
-        return env
 
     def _read_settings(self) -> None:
         super()._read_settings()
@@ -155,7 +154,7 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
         deterministic: bool | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Return the actor's actions, as DDPG does. With ``deterministic=False`` they have noise, which ``state`` carries."""
-        checks.check_observation(observation)
+        checks.check_observation(observation := self._encoded(observation))
         return self.policy.predict(observation, state, episode_start, deterministic)
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -200,14 +199,35 @@ class CoherentDDPG(BoxPredictor, EnsembleAlgorithm, DDPG):
 
     def _update(self, batch: replay.Batch, encoded: Encoded) -> Record:
         record, config, learner = super()._update(batch, encoded), self.policy.config, self.policy.actor_learner
+        if self._is_offline and self._knows_only_logs:
+            return record
         updates, states = self.policy.learner.updates, encoded.states[:: max(len(encoded.states) // config.actor_rows, 1)]
         optimism = self._search(self._boldness.bold.any()) * (config.optimism + config.pessimism) - config.pessimism
         learner.update(self.policy.critic, states, optimism, config.actor_gain * config.decay(updates))
         learner.average(self.policy.actor, min(max(config.first_averaging / updates, config.actor_averaging), 1))
         return record
 
+    def _fit_policy(self, states: th.Tensor, actions: th.Tensor, some: th.Tensor, steps: int) -> None:
+        policy = self.policy
+        cloning.fit(policy.behaviour, states, actions, safe_actor.squared_error, steps, is_noisy=True)
+        if self._knows_only_logs:
+            stds, parts = safe_actor.scatter(policy.behaviour, states, actions), states[some].split(1024)
+            safe = [
+                safe_actor.safe_actions(policy.critic, part, self._usual_actions(part), stds, policy.config) for part in parts
+            ]
+            cloning.fit(policy.actor.mu, states[some], th.cat(safe), safe_actor.squared_error, steps)
+            policy.actor_learner.restart(policy.actor)
+
+    def _usual_actions(self, states: th.Tensor) -> th.Tensor:
+        return self.policy.behaviour(states)[0].tanh()
+
+    def _clone_behaviour(self) -> None:
+        self.policy.actor.mu.load_state_dict(self.policy.behaviour.state_dict())
+        self.policy.actor_learner.restart(self.policy.actor)
+
     def dump_logs(self) -> None:
-        self.logger.record("rollout/bold_share", self._boldness.bold.mean())
+        if not self._is_offline:
+            self.logger.record("rollout/bold_share", self._boldness.bold.mean())
         super().dump_logs()
 
     def learn(

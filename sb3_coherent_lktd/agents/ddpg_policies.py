@@ -18,14 +18,14 @@ from sb3_coherent_lktd.common import checks, replay
 from sb3_coherent_lktd.common.calls import holding
 from sb3_coherent_lktd.common.settings import setting
 from sb3_coherent_lktd.critic.config import ActorCriticConfig
-from sb3_coherent_lktd.critic.settings import EnsembleSettings
+from sb3_coherent_lktd.critic.settings import MemberSettings
 
 
 @dataclass
-class DDPGSettings(EnsembleSettings):
+class DDPGSettings(MemberSettings):
     """See :class:`CoherentDDPG`."""
 
-    n_chains: int = setting(4, EnsembleSettings.readers()["n_chains"])
+    n_chains: int = setting(4, MemberSettings.readers()["n_chains"])
     beta: float = setting(0.1, checks.fraction)
     prior_scale: float = setting(0.3, checks.non_negative)
 
@@ -63,6 +63,9 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
         self.actor_learner = self.actor_learner_class(
             self.make_actor(self.critic.features_extractor).mu, self.actor, self.config
         )
+        with th.random.fork_rng(devices=[]):  # Learning online has no use for it, and so does not depend on it.
+            #: A clone of a log's behaviour
+            self.behaviour = self.make_actor(self.critic.features_extractor).mu
         self.actor.register_load_state_dict_post_hook(self.actor_learner.restart)
 
     def noise_shape(self, size: int) -> tuple[int, int, int]:

@@ -1,7 +1,7 @@
 """Q-learning with an ensemble."""
 
 import inspect
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
@@ -13,20 +13,17 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
 
-from sb3_coherent_lktd.agents.algorithm import EnsembleAlgorithm
+from sb3_coherent_lktd.agents.algorithm import MemberAlgorithm
 from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNCnnPolicy, CoherentDQNMultiInputPolicy, CoherentDQNPolicy
-from sb3_coherent_lktd.agents.q_network import EnsembleQNetwork, Following, followed
+from sb3_coherent_lktd.agents.q_network import Following, followed
 from sb3_coherent_lktd.common import checks, choices, replay
 from sb3_coherent_lktd.common.calls import holding
 from sb3_coherent_lktd.common.dqn import CheckedDQN
 from sb3_coherent_lktd.common.masks import read_masks
-from sb3_coherent_lktd.critic.calibration import Encoded
-from sb3_coherent_lktd.critic.learner import Record
-from sb3_coherent_lktd.critic.settings import EnsembleSettings
+from sb3_coherent_lktd.critic.settings import MemberSettings
 from sb3_coherent_lktd.critic.targets import Cautious, Greedy, Rule
 from sb3_coherent_lktd.critic.units import horizon
-from sb3_coherent_lktd.offline.sources import Data
-from sb3_coherent_lktd.offline.training import OfflineAlgorithm
+from sb3_coherent_lktd.offline.advice import Advisor
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
 
 SelfCoherentDQN = TypeVar("SelfCoherentDQN", bound="CoherentDQN")
@@ -43,7 +40,7 @@ class _AnyChoices(OffPolicyAlgorithm):
         super().__init__(*args, **kwargs)
 
 
-class CoherentDQN(EnsemblePredictor, EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN, _AnyChoices):
+class CoherentDQN(EnsemblePredictor, MemberAlgorithm, Advisor, CheckedDQN, _AnyChoices):
     """Q-learning with an ensemble that LKTD's Kalman step trains. Each environment follows one member for a stretch of time.
 
     It takes every argument of SB3's ``DQN``, and the keyword-only ones below. It sets its own step size and target rate.
@@ -98,15 +95,15 @@ class CoherentDQN(EnsemblePredictor, EnsembleAlgorithm, OfflineAlgorithm, Checke
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
-        n_chains: int = EnsembleSettings.n_chains,
-        beta: float = EnsembleSettings.beta,
-        prior_scale: float = EnsembleSettings.prior_scale,
-        max_storage_mb: float = EnsembleSettings.max_storage_mb,
+        n_chains: int = MemberSettings.n_chains,
+        beta: float = MemberSettings.beta,
+        prior_scale: float = MemberSettings.prior_scale,
+        max_storage_mb: float = MemberSettings.max_storage_mb,
     ) -> None:
         n_steps = checks.optional(checks.count)("n_steps", n_steps)
         arguments = locals()
         given = {name: arguments[name] for name in inspect.signature(DQN).parameters if arguments[name] is not None}
-        self.settings = EnsembleSettings(n_chains, beta, prior_scale, max_storage_mb)
+        self.settings = MemberSettings(n_chains, beta, prior_scale, max_storage_mb)
         epsilon = _EPSILON if given.keys() & _EPSILON else _NO_EPSILON
         arguments = epsilon | {"learning_rate": 3e-4} | given | {"env": env, "_init_setup_model": False}
         super().__init__(**arguments)
@@ -115,36 +112,14 @@ class CoherentDQN(EnsemblePredictor, EnsembleAlgorithm, OfflineAlgorithm, Checke
         self._finish_construction(given)
 
     @classmethod
-    def from_transitions(
-        cls: type[SelfCoherentDQN],
-        data: Data,
-        policy: str | type[CoherentDQNPolicy] = "MlpPolicy",
-        *,
-        observation_space: Any = None,
-        action_space: Any = None,
-        **kwargs: Any,
-    ) -> SelfCoherentDQN:
-        """Return a model with no environment, whose buffer holds ``data``. The spaces default to what the data shows.
-
-        :param data: An SB3 replay buffer or the path of a saved one, a Minari dataset, or a mapping of arrays.
-        :param kwargs: The constructor's arguments. There is no random warm-up unless ``learning_starts`` is given.
-        """
-        return cls._from_data(data, policy, observation_space, action_space, kwargs)[0]
-
-    @classmethod
     def _check_action_space(cls, space: spaces.Space) -> None:
         choices.choice_sizes(space)
-
-    @property
-    def _moving(self) -> EnsembleQNetwork:
-        return cast(EnsembleQNetwork, self.policy.learner.moving)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         before, result = self._last_obs, super()._setup_learn(*args, **kwargs)
         if self._last_obs is not before:
             self._members = None
-        for network in self.policy.q_net, self._moving:
-            network.behaviour.forget()  # It can now try what a log lacks.
+        self.policy.q_net.behaviour.forget()  # It can now try what a log lacks.
         return result
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -176,10 +151,18 @@ class CoherentDQN(EnsemblePredictor, EnsembleAlgorithm, OfflineAlgorithm, Checke
         caution = config.caution * max(horizon(network.units.rewards.discount) - config.horizon_per_step, 0)
         return Cautious(network.encoding, masks, network.behaviour, caution)
 
-    def _update(self, batch: replay.Batch, encoded: Encoded) -> Record:
-        if self._is_offline:
-            self._moving.behaviour.learn(encoded.states, encoded.directions)
-        return super()._update(batch, encoded)
+    def _fit_policy(self, states: th.Tensor, actions: th.Tensor, some: th.Tensor, steps: int) -> None:
+        network = self.policy.q_net
+        network.behaviour.learn(states, actions.long(), steps)
+        if self._knows_only_logs:
+            network.behaviour.advise(states[some], actions.long(), network.outputs, steps)
+
+    def _usual_actions(self, states: th.Tensor) -> th.Tensor:
+        return self.policy.q_net.encoding.best(self.policy.q_net.behaviour.logits(states)[0])
+
+    def _clone_behaviour(self) -> None:
+        behaviour = self.policy.q_net.behaviour
+        behaviour.advice.load_state_dict(behaviour.logits.state_dict())
 
     def learn(
         self: SelfCoherentDQN,
@@ -201,7 +184,7 @@ class CoherentDQN(EnsemblePredictor, EnsembleAlgorithm, OfflineAlgorithm, Checke
         )
 
     def to_plain(self) -> DQN:
-        """Return a stock DQN whose one network is the mean of the members."""
+        """Return a stock DQN whose one network is the mean of the members, or else scores the safe policy's actions."""
         if not isinstance(self.action_space, spaces.Discrete):
             checks.refuse("action_space", self.action_space, "Discrete for a stock DQN. Export `model.policy` itself")
         plain = self._stock_model(**self.policy.q_net.plain_arguments())

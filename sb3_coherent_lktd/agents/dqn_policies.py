@@ -34,6 +34,7 @@ class CoherentDQNPolicy(LearnerPolicy, DQNPolicy):
             raise ValueError(f"`make_q_net` must {allowed}, as the members do not learn through {type(self.q_net).__name__}.")
         self._build_learner(self.make_q_net(), lr_schedule)
         self.register_load_state_dict_pre_hook(migrations.update_dqn_policy_state)
+        self.optimizer.register_load_state_dict_pre_hook(migrations.update_dqn_optimizer_state)
 
     def next_members(self, members: np.ndarray | None, episode_start: Any, size: int) -> np.ndarray:
         """Move each of some environments to another member with the chance β, and to any at the start of an episode."""
@@ -57,7 +58,11 @@ class CoherentDQNPolicy(LearnerPolicy, DQNPolicy):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Act greedily on the mean of the members, or else on the member that ``state`` holds for each observation."""
+        """Act greedily on the mean of the members, or else on the member that ``state`` holds for each observation.
+
+        A model that has learned from a log alone has one policy, the safe one.
+        """
+        deterministic = deterministic or self.q_net.behaviour.is_advising
         choice = None if deterministic else followed.get()  # A model that collects has chosen already.
         if choice is None and not deterministic and not isinstance(observation, tuple):
             size = replay.length(self.obs_to_tensor(observation)[0])

@@ -7,27 +7,27 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_coherent_lktd.critic.config import CriticConfig
 from sb3_coherent_lktd.critic.learner import Learner
-from sb3_coherent_lktd.critic.network import Ensemble
-from sb3_coherent_lktd.critic.settings import EnsembleSettings
+from sb3_coherent_lktd.critic.network import Members
+from sb3_coherent_lktd.critic.settings import MemberSettings
 
 
 class LearnerPolicy(BasePolicy):
     """It comes before the SB3 policy in a class's bases. The optimizer is for the features extractor, if that has weights."""
 
     config: ClassVar[CriticConfig] = CriticConfig()
-    settings_class: ClassVar[type[EnsembleSettings]] = EnsembleSettings
+    settings_class: ClassVar[type[MemberSettings]] = MemberSettings
     learner_class: ClassVar[type[Learner]] = Learner
 
-    def __init__(self, *args: Any, settings: EnsembleSettings | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, settings: MemberSettings | None = None, **kwargs: Any) -> None:
         self.settings = settings or self.settings_class()
         super().__init__(*args, **kwargs)
 
     @property
-    def ensemble(self) -> Ensemble:
+    def ensemble(self) -> Members:
         """The members' moving average, which acts, gives the intervals, and is their target."""
         raise NotImplementedError
 
-    def _build_learner(self, moving: Ensemble, lr_schedule: Schedule) -> None:
+    def _build_learner(self, moving: Members, lr_schedule: Schedule) -> None:
         self.ensemble.set_training_mode(False)
         self.learner = self.learner_class(moving, self.ensemble)
         self.optimizer = self.optimizer_class(moving.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]

@@ -12,11 +12,11 @@ from torch import Tensor
 from sb3_coherent_lktd.common import migrations
 from sb3_coherent_lktd.common.choices import choice_sizes
 from sb3_coherent_lktd.critic.actions import OneOutput, for_choices
-from sb3_coherent_lktd.critic.behaviour import BehaviourModel, spread
+from sb3_coherent_lktd.critic.behaviour import HIDDEN, BehaviourModel, spread
 from sb3_coherent_lktd.critic.config import CriticConfig
-from sb3_coherent_lktd.critic.network import Ensemble
+from sb3_coherent_lktd.critic.network import Members
 from sb3_coherent_lktd.critic.perceptrons import Perceptrons, load_plain
-from sb3_coherent_lktd.critic.settings import EnsembleSettings
+from sb3_coherent_lktd.critic.settings import MemberSettings
 
 
 class Following(NamedTuple):
@@ -30,7 +30,7 @@ class Following(NamedTuple):
 followed: contextvars.ContextVar[Following | None] = contextvars.ContextVar("followed", default=None)
 
 
-class EnsembleQNetwork(Ensemble, QNetwork):
+class EnsembleQNetwork(Members, QNetwork):
     """A call gives the members' mean output for each option, in the units of the rewards."""
 
     q_net: Perceptrons  # type: ignore[assignment]
@@ -41,7 +41,7 @@ class EnsembleQNetwork(Ensemble, QNetwork):
         observation_space: spaces.Space,
         action_space: spaces.Space,
         *args: Any,
-        settings: EnsembleSettings,
+        settings: MemberSettings,
         config: CriticConfig | None = None,
         **kwargs: Any,
     ) -> None:
@@ -51,9 +51,6 @@ class EnsembleQNetwork(Ensemble, QNetwork):
         self._build_members(encoding, self.net_arch, self.activation_fn, settings, config)
         self.behaviour = BehaviourModel(self.features_dim, encoding, config)
         self.register_load_state_dict_pre_hook(migrations.update_q_network_state)
-
-    def weights(self) -> list[Tensor]:
-        return super().weights() + self.behaviour.logits.weights()
 
     def member_values(self, obs: PyTorchObs) -> Tensor:
         """Return (members, n, options), in the units of the rewards."""
@@ -70,7 +67,10 @@ class EnsembleQNetwork(Ensemble, QNetwork):
         values = self.encoding.alternatives(values, scores if masks is None else scores.masked_fill(~masks, -th.inf))
         return values + (values - values.mean(0)) * (self.config.widening * doubt / spread(values)).nan_to_num(0.0, 0.0)
 
-    def forward(self, obs: PyTorchObs) -> Tensor:
+    def forward(self, obs: PyTorchObs, as_advice: bool = False) -> Tensor:
+        """:param as_advice: Whether to return the safe policy's scores. They pass through here so that masks hold."""
+        if as_advice:
+            return self.behaviour.advice(self.inputs(obs))[0]
         if (choice := followed.get()) is None:
             return self.q_net(self.inputs(obs)).mean(0) * self.unit()  # The priors cancel.
         values = self.member_values(obs)
@@ -78,10 +78,12 @@ class EnsembleQNetwork(Ensemble, QNetwork):
         return values.sub(th.empty_like(values).exponential_().log_(), alpha=choice.dither) if choice.dither else values
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> Tensor:
-        return self.encoding.best(self(observation)).reshape(-1, *self.action_space.shape)
+        return self.encoding.best(self(observation, self.behaviour.is_advising)).reshape(-1, *self.action_space.shape)
 
     def plain_arguments(self) -> dict[str, Any]:
-        """Return the ``policy_kwargs`` of the one stock MLP that is the mean of the members."""
+        """Return the ``policy_kwargs`` of the one stock MLP that is the mean of the members, or else the safe policy."""
+        if self.behaviour.is_advising:
+            return {"net_arch": [*HIDDEN], "activation_fn": self.behaviour.advice.plain_activation()}
         members = self.settings.n_chains
         return {
             "net_arch": [members * width for width in self.net_arch],
@@ -92,6 +94,10 @@ class EnsembleQNetwork(Ensemble, QNetwork):
     def copy_into(self, plain: QNetwork) -> None:
         """Set the weights of a stock network with :meth:`plain_arguments`."""
         plain.features_extractor.load_state_dict(self.features_extractor.state_dict())
+        if self.behaviour.is_advising:
+            first, *others = self.behaviour.advice.layers()
+            load_plain(plain.q_net, [(weight[0], bias[0]) for weight, bias in (self.units.folded(*first), *others)])
+            return
         first, *others = self.q_net.layers()
         weight, bias = self.units.folded(*first)
         layers = [

@@ -1,7 +1,8 @@
 """What every algorithm here adds to its parent: settings, versioned files, and a stop at the first non-finite step."""
 
 import copy
-from collections.abc import Iterable
+import io
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -54,6 +55,10 @@ class CheckedAlgorithm(BaseAlgorithm):
         checks.check_observation(observation)
         return super().predict(observation, *args, **kwargs)
 
+    def _encoded(self, observation: Any) -> Any:
+        """Return an observation as the policy takes it, if the user may give it in another form."""
+        return observation
+
     def _check_step(self, observations: Any, rewards: np.ndarray | float = 0.0, infos: Iterable[dict[str, Any]] = ()) -> None:
         """Take what the environments return, at every step, and raise if any of it is not finite.
 
@@ -87,12 +92,21 @@ class CheckedAlgorithm(BaseAlgorithm):
         """What is saved beside the attributes, or in their place. Each setting has its own name, for ``custom_objects``."""
         return dict(vars(self.settings))
 
+    def _attachments(self) -> dict[str, Callable[[], Any]]:
+        """Return what gives the state of each further file of the zip, by the name that ``exclude`` knows it by."""
+        return {}
+
     def save(self, path: saving.ModelPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save the model, as in SB3. If that fails, an earlier file at ``path`` is kept."""
-        flat = copy.copy(self)  # SB3 saves ``__dict__``.
+        exclude, content = list(exclude or ()), io.BytesIO()
+        attached, flat = self._attachments(), copy.copy(self)  # SB3 saves ``__dict__``.
         vars(flat).update(self._values_to_save())
+        super(CheckedAlgorithm, flat).save(content, exclude, [name for name in include or () if name not in attached])
+        for name, get_state in attached.items():
+            if name not in exclude and (state := get_state()) is not None:
+                saving.attach(content, name, state)
         with saving.replacing(path, "zip") as file:
-            super(CheckedAlgorithm, flat).save(file, exclude, include)
+            file.write(content.getbuffer())
 
     @classmethod
     def load(cls: type[SelfChecked], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfChecked:

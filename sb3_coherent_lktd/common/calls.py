@@ -11,6 +11,8 @@ import torch as th
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+_MODE_LOCK = threading.RLock()
+
 
 @contextlib.contextmanager
 def hooked(modules: Iterable[nn.Module], hook: Callable[..., Any], prepend: bool = False) -> Iterator[None]:
@@ -46,6 +48,20 @@ def keeping_grad_mode() -> Iterator[None]:
     enabled = th.is_grad_enabled()
     with th.inference_mode(th.is_inference_mode_enabled()), th.set_grad_enabled(enabled):
         yield
+
+
+@contextlib.contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Put a network in evaluation mode for a while. Other threads that do so wait."""
+    with _MODE_LOCK:
+        training = [module for module in network.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield
+        finally:
+            for module in training:
+                module.training = True
 
 
 def keeping_rng(device: th.device) -> contextlib.AbstractContextManager[None]:

@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import DQN
-from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy
 
 from sb3_coherent_lktd.common import checks
@@ -26,13 +24,6 @@ class CheckedDQN(MaskedAlgorithm, DQN):
         if not isinstance(space, spaces.Discrete) or space.start != 0:
             checks.refuse("action_space", space, "Discrete and start at 0, because each action has its Q-value")
 
-    @classmethod
-    def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        """Every environment passes through here, and before SB3's assertion about its action space."""
-        env = DQN._wrap_env(env, verbose, monitor_wrapper)
-        cls._check_action_space(env.action_space)
-        return env
-
     def predict(
         self,
         observation: np.ndarray | dict[str, np.ndarray],
@@ -45,7 +36,7 @@ class CheckedDQN(MaskedAlgorithm, DQN):
 
         :param action_masks: (batch, actions), true for those that are allowed.
         """
-        checks.check_observation(observation)
+        checks.check_observation(observation := self._encoded(observation))
         action_masks = masks_for(observation) if action_masks is None else action_masks
         with masking(self.policy.q_net, action_masks):
             actions, state = self._predict_without_epsilon(observation, state, episode_start, deterministic)

@@ -15,7 +15,7 @@ _MOVED = {
         name: f"agents.dqn_policies:{name}"
         for name in ("CoherentDQNPolicy", "CoherentDQNCnnPolicy", "CoherentDQNMultiInputPolicy")
     },
-    "chains.settings": {"ChainSettings": "critic.settings:EnsembleSettings"},
+    "chains.settings": {"ChainSettings": "critic.settings:MemberSettings"},
     "chains.learner": {"Learner": "critic.learner:Learner"},
     "chains.network": {"ChainNetwork": "agents.q_network:EnsembleQNetwork"},
 }
@@ -53,3 +53,13 @@ def update_q_network_state(network: Any, state: dict[str, Any], prefix: str, *_:
         state[key.replace("habits.", "behaviour.")] = state.pop(key)
     if old:
         state.setdefault(f"{prefix}units._extra_state", network.units.get_extra_state())
+        for key, value in network.behaviour.state_dict().items():  # It goes on acting greedily, and not by the advice.
+            state.setdefault(f"{prefix}behaviour.{key}", 0 * value if key == "_extra_state" else value)
+
+
+def update_dqn_optimizer_state(optimizer: th.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 lacks the last parameters, those of the safe policy. The optimizer never steps them."""
+    groups = state["param_groups"]
+    if len(groups) == 1 and len(groups[0]["params"]) < (count := len(optimizer.param_groups[0]["params"])):
+        return state | {"param_groups": [groups[0] | {"params": [*range(count)]}]}
+    return state

@@ -5,6 +5,7 @@ import warnings
 from typing import Any, TypeVar
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -12,6 +13,7 @@ from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_coherent_lktd.common import checks, saving
 from sb3_coherent_lktd.common.algorithm import CheckedAlgorithm
@@ -56,6 +58,17 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
         self._chosen_buffer_class = self.replay_buffer_class if chooses else None
         if self.replay_buffer_class.__module__.startswith("stable_baselines3."):  # A user's may need its full size.
             self._make_replay_buffer(1)  # Wrong arguments are refused now, and not at the first step.
+
+    @classmethod
+    def _check_action_space(cls, space: spaces.Space) -> None:
+        """Raise if this algorithm cannot take such actions."""
+
+    @classmethod
+    def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        """Every environment passes through here, and before SB3's assertions about its action space."""
+        env = super()._wrap_env(env, verbose, monitor_wrapper)
+        cls._check_action_space(env.action_space)
+        return env
 
     def _buffer_class_was_chosen(self) -> bool:
         if self._loaded_format != 0:

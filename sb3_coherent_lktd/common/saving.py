@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
+import torch as th
 from stable_baselines3.common.save_util import open_path
 
 #: Raise it when a release writes something that the last one would misread, and add to `migrations`.
@@ -47,6 +48,12 @@ def read_member(path: ModelPath, name: str, remedy: str = "") -> bytes | None:
             if zipfile.is_zipfile(file):
                 raise ValueError(f"The saved model is damaged: {error}. {remedy}".strip()) from error
             return None
+
+
+def attach(content: io.BytesIO, name: str, state: Any) -> None:
+    """Add a file to a model's zip. Its suffix is not ``.pth``, which SB3's loader would take for one of its own."""
+    with zipfile.ZipFile(content, "a") as archive, archive.open(f"{name}.pt", "w", force_zip64=True) as file:
+        th.save(state, file)
 
 
 def opened(path: ModelPath, mode: str, suffix: str) -> contextlib.AbstractContextManager[io.BufferedIOBase]:

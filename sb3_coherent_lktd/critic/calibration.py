@@ -7,7 +7,7 @@ import torch as th
 from torch import Tensor
 
 from sb3_coherent_lktd.common.replay import Batch, each
-from sb3_coherent_lktd.critic.network import Ensemble
+from sb3_coherent_lktd.critic.network import Members
 from sb3_coherent_lktd.critic.units import weight_of_newest
 
 
@@ -26,7 +26,7 @@ class Encoded(NamedTuple):
 
 
 @th.no_grad()
-def observe(averaged: Ensemble, moving: Ensemble, batch: Batch, gamma: float, offline: bool = False) -> Encoded:
+def observe(averaged: Members, moving: Members, batch: Batch, gamma: float, offline: bool = False) -> Encoded:
     """Show a batch to the units and the priors, which the two networks share.
 
     :param offline: Whether no new data will come.
@@ -53,7 +53,7 @@ def observe(averaged: Ensemble, moving: Ensemble, batch: Batch, gamma: float, of
     return Encoded(states[:size], inputs, directions, states[size:], rewards, discounts)
 
 
-def _set_units(averaged: Ensemble, moving: Ensemble, features: Tensor, return_size: float) -> None:
+def _set_units(averaged: Members, moving: Members, features: Tensor, return_size: float) -> None:
     config, units, learned = averaged.config, averaged.units, moving.trains_extractor()
     count = max(min(units.batches, config.early_batches), units.batches // config.units_interval)
     units.follow(features, weight_of_newest(count, 0.05 if learned else 1e-3), pooled=learned)

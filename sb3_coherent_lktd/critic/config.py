@@ -70,8 +70,9 @@ class CriticConfig:
     widening: float = 0.25
     #: The limit on an action's rarity, which is infinite for one that the log lacks
     max_rarity: float = 5.0
-    #: The behaviour model's step size. It needs no tuning, as its inputs and hidden layers are normalized.
-    behaviour_step_size: float = 0.1
+    #: The safe policy leaves the usual action for one whose lead is so many of its standard deviations, times the root of
+    #: how much more often the usual one is taken.
+    proof: float = 0.5
 
     def decay(self, updates: int) -> float:
         return (1 + updates / self.gain_decay) ** -0.5
@@ -134,6 +135,11 @@ class ActorCriticConfig(CriticConfig):
     lasting_share: float = 0.5
     #: The standard deviation of a bold episode's noise, all of which lasts
     bold_noise: float = 1.5
+
+    #: With a log, the actor leaves the usual action for one whose lead is so many of its standard deviations.
+    proof: float = 1.0
+    #: How far it may go: this share of the radius that holds most logged actions, in units of their scatter
+    reach: float = 1.0
 
     def noise_std(self, updates: int, sparsity: float) -> float:
         last = self.calm_noise + sparsity * (self.sparse_noise - self.calm_noise)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.core.jacobian import Linearization
 from sb3_coherent_lktd.core.langevin import relative_step
-from sb3_coherent_lktd.critic.network import Ensemble, at, own
+from sb3_coherent_lktd.critic.network import Members, at, own
 from sb3_coherent_lktd.critic.units import weight_of_newest
 
 
@@ -35,7 +35,7 @@ class Learner(nn.Module):
 
     halves: Tensor
 
-    def __init__(self, moving: Ensemble, averaged: Ensemble) -> None:
+    def __init__(self, moving: Members, averaged: Members) -> None:
         super().__init__()
         moving.units, moving.prior = averaged.units, averaged.prior
         self.moving, self.config, members = moving, moving.config, moving.settings.n_chains
@@ -52,14 +52,14 @@ class Learner(nn.Module):
         updates, self.gain, self.error = state.tolist()
         self.updates = int(updates)
 
-    def restart(self, averaged: Ensemble, *_: object) -> None:
+    def restart(self, averaged: Members, *_: object) -> None:
         """Go on from the weights that the average has, as after a warm start."""
         self.moving.load_state_dict(averaged.state_dict())
 
     def restart_extractor(self, extractor: nn.Module, *_: object) -> None:
         self.moving.features_extractor.load_state_dict(extractor.state_dict())
 
-    def freeze_like(self, averaged: Ensemble) -> None:
+    def freeze_like(self, averaged: Members) -> None:
         """Users freeze the extractor that they see, which is the average's."""
         pairs = averaged.features_extractor.parameters(), self.moving.features_extractor.parameters()
         for seen, moving in zip(*pairs, strict=True):
@@ -85,7 +85,7 @@ class Learner(nn.Module):
     @th.no_grad()
     def update(
         self,
-        averaged: Ensemble,
+        averaged: Members,
         inputs: Tensor,
         directions: Tensor,
         targets: Tensor,
@@ -130,7 +130,7 @@ class Learner(nn.Module):
         relative_step(linearization, self.moving.q_net.layers(), config.first_layer_share, config.damping, gain)
 
     @th.no_grad()
-    def average(self, averaged: Ensemble) -> None:
+    def average(self, averaged: Members) -> None:
         th._foreach_lerp_(averaged.weights(), self.moving.weights(), self.config.averaging * math.sqrt(self.gain))
         for kept, newest in zip(averaged.features_extractor.buffers(), self.moving.features_extractor.buffers(), strict=True):
             kept.copy_(newest)

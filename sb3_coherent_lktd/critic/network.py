@@ -13,11 +13,11 @@ from sb3_coherent_lktd.critic.actions import Encoding
 from sb3_coherent_lktd.critic.config import CriticConfig
 from sb3_coherent_lktd.critic.perceptrons import Perceptrons
 from sb3_coherent_lktd.critic.prior import Prior
-from sb3_coherent_lktd.critic.settings import EnsembleSettings
+from sb3_coherent_lktd.critic.settings import MemberSettings
 from sb3_coherent_lktd.critic.units import Units
 
 
-class Ensemble(BaseModel):
+class Members(BaseModel):
     """The members share an extractor and their units, and each has a perceptron and a prior.
 
     A subclass gives it the interface of one of SB3's critics, and calls ``_build_members`` in its constructor.
@@ -32,7 +32,7 @@ class Ensemble(BaseModel):
         encoding: Encoding,
         net_arch: Sequence[int],
         activation_fn: Callable[[], nn.Module],
-        settings: EnsembleSettings,
+        settings: MemberSettings,
         config: CriticConfig,
     ) -> None:
         self.encoding, self.settings, self.config = encoding, settings, config

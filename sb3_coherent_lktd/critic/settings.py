@@ -14,7 +14,7 @@ def _two_or_more(name: str, value: Any) -> int:
 
 
 @dataclass
-class EnsembleSettings(Settings):
+class MemberSettings(Settings):
     """See :class:`CoherentDQN`, whose defaults these are."""
 
     n_chains: int = setting(10, _two_or_more)

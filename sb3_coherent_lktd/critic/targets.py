@@ -11,15 +11,15 @@ from torch import Tensor
 from sb3_coherent_lktd.critic.actions import OneOutput
 from sb3_coherent_lktd.critic.behaviour import BehaviourModel, spread
 from sb3_coherent_lktd.critic.calibration import Encoded
-from sb3_coherent_lktd.critic.network import Ensemble, at, own
+from sb3_coherent_lktd.critic.network import Members, at, own
 
 
 class Rule(Protocol):
-    def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
+    def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
         """Return each member's value of its own (members, m) rows of (n, features) next states."""
 
 
-def td_targets(rule: Rule, critic: Ensemble, batch: Encoded, rows: Tensor) -> Tensor:
+def td_targets(rule: Rule, critic: Members, batch: Encoded, rows: Tensor) -> Tensor:
     """Return the targets of (members, m) rows. The members take a batch's outcomes in turn."""
     size = len(batch.states)
     if len(batch.rewards) > size:
@@ -27,7 +27,7 @@ def td_targets(rule: Rule, critic: Ensemble, batch: Encoded, rows: Tensor) -> Te
     return batch.rewards.take(rows).addcmul_(batch.discounts.take(rows), rule.next_values(critic, batch.next_states, rows))
 
 
-def _own_outputs(critic: Ensemble, inputs: Tensor, rows: Tensor) -> Tensor:
+def _own_outputs(critic: Members, inputs: Tensor, rows: Tensor) -> Tensor:
     return own(critic.prior_values(inputs), rows).add_(critic.q_net(at(inputs, rows)))
 
 
@@ -39,7 +39,7 @@ class Greedy:
     #: (n, options), true for those that are allowed
     masks: np.ndarray | None
 
-    def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
+    def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
         values = _own_outputs(critic, states, rows)
         return self.encoding.value(values, self._best(values, rows))
 
@@ -57,7 +57,7 @@ class Cautious(Greedy):
     #: The share of the doubt about a rare action that it loses
     caution: float
 
-    def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
+    def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
         learned = critic.q_net(states)
         values = learned + critic.prior_values(states)
         mean = values.mean(0)
@@ -77,7 +77,7 @@ class FixedPolicy:
     #: (n, dimensions), what it does at the next states
     actions: Tensor
 
-    def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
+    def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
         inputs, directions = critic.encoding.encode(states, self.actions)
         return _own_outputs(critic, inputs, rows).mul_(at(directions, rows)).sum(2)
 
@@ -90,7 +90,7 @@ class ActorPolicy:
     actor: Callable[[Tensor], Tensor]
     noise: float
 
-    def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
+    def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
         actions = self.actor(states)
         actions = actions.add(th.randn_like(actions), alpha=self.noise).clamp_(-1, 1)
         return FixedPolicy(actions).next_values(critic, states, rows)
@@ -104,5 +104,5 @@ class Bounded:
     low: float
     high: float
 
-    def next_values(self, critic: Ensemble, states: Tensor, rows: Tensor) -> Tensor:
+    def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
         return self.rule.next_values(critic, states, rows).clamp_(self.low, self.high)

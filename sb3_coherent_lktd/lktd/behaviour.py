@@ -1,4 +1,4 @@
-"""The Boltzmann part of eq. 40's behaviour policy."""
+"""Eq. 40's behaviour policy."""
 
 import warnings
 from typing import Any
@@ -10,6 +10,16 @@ from torch import Tensor
 
 from sb3_coherent_lktd.common.calls import hooked
 from sb3_coherent_lktd.core import td
+
+
+def probabilities(epsilon: float, inverse_temperature: float | None, values: Tensor) -> Tensor:
+    """From (n, actions) Q-values, with minus infinity for what is forbidden, to the chance of each action."""
+    forbidden = values == -th.inf
+    if inverse_temperature is None:
+        chances = th.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1)
+    else:
+        chances = (values * inverse_temperature).masked_fill(forbidden, -th.inf).softmax(1)
+    return (1 - epsilon) * chances + epsilon * ~forbidden / (~forbidden).sum(1, keepdim=True)
 
 
 def boltzmann(policy: DQNPolicy, inverse_temperature: float, *arguments: Any) -> tuple[np.ndarray, Any]:

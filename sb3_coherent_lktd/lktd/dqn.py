@@ -3,6 +3,7 @@
 import inspect
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import torch as th
@@ -19,13 +20,14 @@ from sb3_coherent_lktd.common.dqn import CheckedDQN, Prediction
 from sb3_coherent_lktd.common.masks import masking
 from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.lktd import behaviour, sampler
-from sb3_coherent_lktd.lktd.arguments import LKTDSettings, PolicyKwargs
-from sb3_coherent_lktd.lktd.logs import ErrorScaleCheck
+from sb3_coherent_lktd.lktd.arguments import DEFAULTS, LKTDSettings, PolicyKwargs
+from sb3_coherent_lktd.lktd.logs import ErrorScale
 from sb3_coherent_lktd.lktd.optimizer import LKTD
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
 from sb3_coherent_lktd.lktd.settings import SAMPLER
 from sb3_coherent_lktd.offline.training import OfflineAlgorithm
 from sb3_coherent_lktd.posterior.algorithm import EnsembleAlgorithm
+from sb3_coherent_lktd.posterior.critics import ChoiceCritic
 
 SelfLKTDDQN = TypeVar("SelfLKTDDQN", bound="LKTDDQN")
 
@@ -41,8 +43,9 @@ class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
     :param learning_rate: The step size ε, or a schedule of it.
     :param max_grad_norm: Most norm of the mean squared error's gradient. By default there is no clipping.
     :param temperature: 1/β. 1 samples the posterior itself, and 0 turns the noise off. By default 0.001.
+        If one is given, ``predict_q`` reports the chain's samples, and not the values that are solved for.
     :param prior_std: σθ, the standard deviation of each parameter's Gaussian prior.
-    :param td_error_std: σ, the observation noise. By default 0.5, with a warning if the TD errors call for another.
+    :param td_error_std: σ, the observation noise. By default 0.5, unless the TD errors call for a far other one.
     :param method: ``"kalman"`` is Algorithm 1, on the network's Jacobian. ``"augmented"`` is Algorithm 2.
     :param alpha: Algorithm 2's α.
     :param inner_steps: Algorithm 2's K.
@@ -70,6 +73,8 @@ class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
     semi_gradient, action_inverse_temperature, init_from_prior, optimizer_class = View(), View(), View(), View()
     learning_rate: Any = View()
     max_grad_norm: Any = View()
+    #: Whether the constructor was given a temperature, which may equal the default
+    _has_own_temperature = False
 
     def __init__(
         self,
@@ -143,7 +148,9 @@ class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
         self._sampler, optimizer = sampler.Sampler(self.q_net, self.settings), self.policy.optimizer
         if isinstance(optimizer, LKTD):
             if self.td_error_std is None and getattr(self.q_net, "net_arch", None):  # The rule is not for linear models.
-                self._sampler.scale_check = ErrorScaleCheck(optimizer.defaults["td_error_std"], self.lr_schedule(1))
+                self._sampler.error_scale = ErrorScale(optimizer.defaults["td_error_std"], self.lr_schedule(1))
+            if self._loaded_format is None:
+                self._has_own_temperature = self.temperature is not None
             self.settings.update({name: optimizer.defaults[name] for name in SAMPLER if getattr(self, name) is None})
             optimizer.settings = self.settings
             if self.init_from_prior:
@@ -212,6 +219,14 @@ class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
         if arguments[-1] or self.action_inverse_temperature is None:
             return self.policy.predict(*arguments)
         return behaviour.boltzmann(self.policy, self.action_inverse_temperature, *arguments)
+
+    def _critic(self) -> ChoiceCritic | None:
+        is_default = self.temperature == DEFAULTS["temperature"] and not self._has_own_temperature
+        return ChoiceCritic(self, self._target_policy()) if is_default else None
+
+    def _target_policy(self) -> Callable[[th.Tensor], th.Tensor] | None:
+        """Return what :class:`ChoiceCritic` takes as ``behaviour``."""
+        return None
 
     def to_plain(self) -> DQN:
         """Return a stock DQN with the newest sample's weights, and so with the same greedy actions."""

@@ -1,7 +1,6 @@
 """What the logs say of the TD errors and of the sampler's steps."""
 
 import math
-import warnings
 
 from stable_baselines3.common.logger import Logger
 from torch import Tensor
@@ -61,8 +60,8 @@ def record_steps(logger: Logger, steps: StepMeans) -> None:
             logger.record("train/drift_to_noise", drift / noise)
 
 
-class ErrorScaleCheck:
-    """Warns once if σ is far from what suits the largest TD errors so far.
+class ErrorScale:
+    """Replaces a default σ that is far from what suits the largest TD errors so far.
 
     A step's gain depends on εJJᵀ / σ². In a network of three layers J grows as the values to the power 2/3, so σ has
     to as well. Errors of 2 go with the defaults. Small errors get more time, since a first reward may be late.
@@ -70,26 +69,19 @@ class ErrorScaleCheck:
 
     def __init__(self, td_error_std: float, step_size: float) -> None:
         self.td_error_std, self.step_size = td_error_std, step_size
-        self.largest, self.largest_settled, self.has_warned = 0.0, 0.0, False
+        self.largest, self.largest_settled = 0.0, 0.0
 
-    def __call__(self, errors: RunningMeans) -> None:
+    def __call__(self, errors: RunningMeans) -> float:
         present = math.sqrt(errors.means["squared_error"])
         self.largest = max(self.largest, present)
-        if self.has_warned or errors.count < 100:
-            return
-        # The first errors show large rewards at once. Small ones are hidden by the untrained network's own values.
-        self.largest_settled = max(self.largest_settled, present)
-        too_small = self.td_error_std < self._suited(self.largest) / 6
-        size = self.largest if too_small else self.largest_settled
-        suited = self._suited(size)
-        if too_small or (self.td_error_std > 6 * suited > 0 and errors.count >= 2000):
-            self.has_warned = True
-            warnings.warn(
-                f"The TD errors have a size of {size:.2g}, and for that the default `td_error_std`={self.td_error_std:g} "
-                f"is too {'small: training may diverge' if too_small else 'large: training will be slow'}. "
-                f"Pass `td_error_std`={suited:.2g}, or bring the rewards to a size near 1.",
-                stacklevel=2,
-            )
+        if errors.count >= 100:
+            # The first errors show large rewards at once. Small ones are hidden by the untrained network's own values.
+            self.largest_settled = max(self.largest_settled, present)
+            if self.td_error_std < self._suited(self.largest) / 6:
+                self.td_error_std = self._suited(self.largest)
+            elif self.td_error_std > 6 * self._suited(self.largest_settled) > 0 and errors.count >= 2000:
+                self.td_error_std, self.largest = self._suited(self.largest_settled), self.largest_settled
+        return self.td_error_std
 
     def _suited(self, size: float) -> float:
         return (size / 5) ** (2 / 3) * math.sqrt(self.step_size / 1e-3)

@@ -33,7 +33,8 @@ class LKTD(th.optim.Optimizer):
 
     :param params: Parameters, or groups of them. A group may have its own ``lr``, ``temperature`` and ``prior_std``.
     :param lr: The step size ε.
-    :param temperature: 1/β. 1 samples the posterior itself, and 0 turns the noise off.
+    :param temperature: 1/β. 1 samples the posterior itself, and 0 turns the noise off. By default 0.0001.
+        If one is given, :class:`QEnsembleCallback` reports the chain's samples, and not the values that are solved for.
     :param prior_std: σθ, the standard deviation of each parameter's Gaussian prior.
     :param td_error_std: σ, the standard deviation of the observation noise.
     :param method: ``"kalman"`` is Algorithm 1, on the network's Jacobian. ``"augmented"`` is Algorithm 2.
@@ -44,12 +45,14 @@ class LKTD(th.optim.Optimizer):
     :param loss_scale: The loss over the mean of half squared errors: 2 for ``mse_loss``.
     """
 
+    _has_own_temperature = False
+
     def __init__(
         self,
         params: ParamsT,
         lr: float = 1e-3,
         *,
-        temperature: float = 1e-4,
+        temperature: float | None = None,
         prior_std: float = 5.0,
         td_error_std: float = 0.2,
         method: str = "kalman",
@@ -59,7 +62,8 @@ class LKTD(th.optim.Optimizer):
         population: int | None = None,
         loss_scale: float = 1.0,
     ) -> None:
-        given = locals()
+        self._has_own_temperature = temperature is not None
+        given = locals() | {"temperature": SamplerSettings.temperature if temperature is None else temperature}
         defaults = checks.read_all(ARGUMENTS, {name: given[name] for name in ARGUMENTS})
         self.settings: Any = SamplerSettings(**{name: defaults[name] for name in SAMPLER})
         self._start(_owner_of(params))
@@ -74,6 +78,11 @@ class LKTD(th.optim.Optimizer):
         self.replay_size: Callable[[], int | None] = lambda: None
         #: The errors, and the squared changes that drift and noise make in the outputs, at every 50th step.
         self.measurements = StepMeans(memory=10)
+
+    @property
+    def has_default_temperature(self) -> bool:
+        defaults = all(group["temperature"] == SamplerSettings.temperature for group in self.param_groups)
+        return defaults and not self._has_own_temperature
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. The first decides the settings that all share."""

@@ -67,7 +67,7 @@ class Sampler:
     def __init__(self, network: nn.Module, settings: LKTDSettings) -> None:
         self.settings, self.linearizer = settings, Linearizer(network)
         self.errors = logs.RunningMeans(memory=500)
-        self.scale_check: logs.ErrorScaleCheck | None = None
+        self.error_scale: logs.ErrorScale | None = None
 
     @th.no_grad()
     def batches(
@@ -134,5 +134,5 @@ class Sampler:
         logs.record_errors(logger, self.errors)
         if isinstance(optimizer, LKTD):
             logs.record_steps(logger, optimizer.measurements)
-            if self.scale_check and self.scale_check.td_error_std == self.settings.td_error_std:
-                self.scale_check(self.errors)
+            if self.error_scale and self.error_scale.td_error_std == self.settings.td_error_std:
+                self.settings.td_error_std = self.error_scale(self.errors)

@@ -1,5 +1,7 @@
 """SARSA with LKTD."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 
 from sb3_coherent_lktd.common import checks
-from sb3_coherent_lktd.lktd import sampler
+from sb3_coherent_lktd.lktd import behaviour, sampler
 from sb3_coherent_lktd.lktd.buffers import SarsaBuffer
 from sb3_coherent_lktd.lktd.dqn import LKTDDQN
 
@@ -74,6 +76,9 @@ class LKTDSARSA(LKTDDQN):
         if (batch := self._masked_batch(batch_size)) is None:
             return buffer.sample_with_next_actions(batch_size, self._vec_normalize_env)
         return sampler.as_samples(batch, self.device), buffer.to_torch(buffer.next_actions[batch.outcomes[0].places])
+
+    def _target_policy(self) -> Callable[[th.Tensor], th.Tensor]:
+        return functools.partial(behaviour.probabilities, self.exploration_rate, self.action_inverse_temperature)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_planned"]

@@ -12,6 +12,8 @@ from sb3_coherent_lktd.common import checks
 
 #: Most numbers that one test looks at together
 _CHUNK = 2**20
+#: Most states, or actions, that whole numbers are taken to name
+MAX_GUESSED = 2000
 
 
 def by_row(test: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
@@ -88,7 +90,12 @@ def space_of(observations: Any, following: Any) -> spaces.Space:
         return spaces.Dict({key: space_of(item, others.get(key, item)) for key, item in observations.items()})
     following = observations if isinstance(following, dict) else following
     if observations.ndim == 1 and observations.dtype.kind in "biu" and observations.min() >= 0:
-        return spaces.Discrete(int(max(observations.max(), following[np.isfinite(following)].max(initial=0))) + 1)
+        if (count := int(max(observations.max(), following[np.isfinite(following)].max(initial=0))) + 1) > MAX_GUESSED:
+            raise ValueError(
+                f"`observations` holds whole numbers up to {count - 1:,}, which may be amounts or the names of states. "
+                f"Pass amounts as floats. For states, pass `observation_space`=Discrete({count})."
+            )
+        return spaces.Discrete(count)
     if observations.ndim == 4 and observations.dtype == np.uint8:
         return spaces.Box(0, 255, observations.shape[1:], np.uint8)
     return spaces.Box(-np.inf, np.inf, observations.shape[1:] or (1,), np.float32)

@@ -9,9 +9,10 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_coherent_lktd.common import choices, replay
+from sb3_coherent_lktd.common import checks, choices, replay
 from sb3_coherent_lktd.offline import columns, sources
-from sb3_coherent_lktd.offline.resets import reset_rows
+from sb3_coherent_lktd.offline.resets import reset_rows, shifted_rows
+from sb3_coherent_lktd.offline.schema import Schema
 
 #: A log counts as shuffled if more than this share of its unflagged rows do not lead to the next one.
 _SHUFFLED = 0.25
@@ -25,7 +26,7 @@ class Dataset:
     action_space: spaces.Space
     observations: Any
     next_observations: Any
-    #: (n, dimensions)
+    #: (n, dimensions), in the environment's units
     actions: np.ndarray
     rewards: np.ndarray
     terminations: np.ndarray
@@ -40,6 +41,7 @@ class Dataset:
     next_masks: np.ndarray | None
     #: The first observation, in the layout and the type that it was given in
     example: Any
+    schema: Schema | None
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -49,6 +51,13 @@ class Dataset:
         names = "observations", "next_observations", "actions", "rewards", "terminations", "continues", "masks", "next_masks"
         present = {name: column for name in names if (column := getattr(self, name)) is not None}
         return dataclasses.replace(self, **{name: replay.rows(column, slice(-1, None)) for name, column in present.items()})
+
+    def scaled_actions(self, actions: np.ndarray | None = None) -> np.ndarray:
+        """Return the log's actions, or others, with a Box's scaled to [-1, 1]."""
+        actions, space = self.actions if actions is None else actions, self.action_space
+        if not isinstance(space, spaces.Box):
+            return actions
+        return (2 * (actions - space.low.ravel()) / (space.high - space.low).ravel() - 1).astype(np.float32)
 
     def append_to(self, buffer: ReplayBuffer) -> None:
         """Write into a buffer for one environment that has room. Each gap is a truncation, which no return crosses."""
@@ -61,7 +70,7 @@ class Dataset:
 
         replay.each(write, buffer.observations, self.observations)
         replay.each(write, buffer.next_observations, self.next_observations)
-        write(buffer.actions, self.actions)
+        write(buffer.actions, self.scaled_actions())
         write(buffer.rewards, self.rewards)
         write(buffer.dones, ~self.continues)
         write(buffer.timeouts, ~self.continues & ~self.terminations)
@@ -70,8 +79,13 @@ class Dataset:
         buffer.full, buffer.pos = span.stop == buffer.buffer_size, span.stop % buffer.buffer_size
 
 
-def read(source: sources.Source, observation_space: Any, action_space: Any, max_storage_mb: float) -> Dataset:
-    """Check data against some spaces. One that is ``None`` is the source's own, or else what the data shows."""
+def read(
+    source: sources.Source, observation_space: Any, action_space: Any, max_storage_mb: float, is_box: bool | None = None
+) -> Dataset:
+    """Check data against some spaces. One that is ``None`` is the source's own, or else what the data shows.
+
+    :param is_box: Whether a guessed action space has to be a Box. By default it is one unless the actions are whole numbers.
+    """
     data = {key: columns.as_arrays(key, value) for key, value in source.columns.items()}
     count = _common_length(data)
     if observation_space is None:
@@ -80,12 +94,19 @@ def read(source: sources.Source, observation_space: Any, action_space: Any, max_
         observation_space = columns.space_of(data["observations"], data["next_observations"])
     space = columns.channels_first(observation_space)
     sources.check_size(count, space, max_storage_mb)
-    action_space = action_space or source.action_space or _action_space(data)
-    sizes = choices.choice_sizes(action_space)
+    action_space = action_space or source.action_space or _action_space(data, is_box)
 
     observations, following = (columns.observations_in(key, data[key], space) for key in ("observations", "next_observations"))
-    actions = columns.whole("actions", columns.shaped("actions", data["actions"], action_space.shape), 0, np.squeeze(sizes))
-    actions = actions.astype(np.int64, copy=False).reshape(count, len(sizes))
+    actions = actions_in("actions", data["actions"], action_space)
+    if isinstance(action_space, spaces.Box):
+        low, high, slack = (
+            action_space.low.ravel(),
+            action_space.high.ravel(),
+            1e-4 * (action_space.high - action_space.low).ravel(),
+        )
+        columns.require(
+            "actions", actions, ((low - slack <= actions) & (actions <= high + slack)).all(1), f"be in {action_space}"
+        )
     rewards = columns.finite("rewards", columns.shaped("rewards", data["rewards"], ()))
     terminations, truncations = (
         columns.flags(key, columns.shaped(key, data[key], ())) if key in data else np.zeros(count, bool)
@@ -96,15 +117,33 @@ def read(source: sources.Source, observation_space: Any, action_space: Any, max_
     if source.observation_space is None and (resets := reset_rows(*steps)).any():
         warnings.warn(f"{resets.sum():,} rows are a vector environment's resets, and are left out.", stacklevel=2)
         kept = {key: replay.rows(column, ~resets) for key, column in data.items()}
-        return read(sources.Source(kept), observation_space, action_space, max_storage_mb)
+        return read(source._replace(columns=kept), observation_space, action_space, max_storage_mb)
+    cut, ordinary = truncations & ~terminations, ~truncations & ~terminations
+    if source.observation_space is None and (shifted := shifted_rows(observations, following, cut, ordinary)).any():
+        warnings.warn(f"{shifted.sum():,} truncated rows lead to the next episode's start, and are left out.", stacklevel=2)
+        data[sources.key_of("truncations", data)] = truncations | np.roll(shifted, -1)
+        kept = {key: replay.rows(column, ~shifted) for key, column in data.items()}
+        return read(source._replace(columns=kept), observation_space, action_space, max_storage_mb)
     continues, ordered = _continuations(observations, following, terminations | truncations)
     flagged = np.append((terminations | truncations)[:-1], True)
     ends = flagged if sources.key_of("truncations", data) in data else ~continues
     starts = np.setdiff1d(np.flatnonzero(np.roll(ends, 1)), source.mid_episode) if ordered else np.zeros(0, int)
     steps = observations, following, actions, rewards, terminations, continues
-    masks, next_masks = _masks(data, actions, terminations, continues if ordered else None, sizes)
+    masks, next_masks = _masks(data, actions, terminations, continues if ordered else None, action_space)
     example = replay.rows(data["observations"], 0)
-    return Dataset(space, action_space, *steps, starts, int(np.count_nonzero(ends & ~flagged)), masks, next_masks, example)
+    guessed = int(np.count_nonzero(ends & ~flagged))
+    return Dataset(space, action_space, *steps, starts, guessed, masks, next_masks, example, source.schema)
+
+
+def actions_in(key: str, actions: Any, space: Any) -> np.ndarray:
+    """Return (n, dimensions). A Box's bounds are not enforced."""
+    actions = columns.shaped(key, actions, space.shape)
+    if isinstance(space, spaces.Box):
+        if not (space.is_bounded() and (space.low < space.high).all()):
+            checks.refuse("action_space", space, "a Box with finite bounds that differ")
+        return columns.finite(key, actions).astype(np.float32, copy=False).reshape(len(actions), -1)
+    sizes = choices.choice_sizes(space)
+    return columns.whole(key, actions, 0, np.squeeze(sizes)).astype(np.int64, copy=False).reshape(len(actions), len(sizes))
 
 
 def _common_length(data: dict[str, Any]) -> int:
@@ -122,25 +161,41 @@ def _common_length(data: dict[str, Any]) -> int:
     return count
 
 
-def _action_space(data: dict[str, Any]) -> spaces.Discrete:
+def _action_space(data: dict[str, Any], is_box: bool | None) -> spaces.Space:
     for key in data.keys() & {"action_masks", "next_action_masks"}:
         return spaces.Discrete(np.shape(data[key])[-1])
-    actions = columns.finite("actions", columns.shaped("actions", data["actions"], ()))
-    return spaces.Discrete(int(columns.whole("actions", actions, 0, 2**31).max()) + 1)
+    actions = columns.finite("actions", columns.shaped("actions", data["actions"], np.shape(data["actions"])[1:]))
+    if is_box or (is_box is None and actions.dtype.kind == "f" and (actions != actions.round()).any()):
+        actions = actions.reshape(len(actions), *actions.shape[1:] or (1,)).astype(np.float32)
+        return spaces.Box(actions.min(0), actions.max(0))
+    if actions.size > len(actions):
+        raise ValueError("`actions` has several whole numbers in a row. Pass the `action_space`, which says what they are.")
+    return spaces.Discrete(int(columns.whole("actions", actions, 0, columns.MAX_GUESSED).max()) + 1)
 
 
 def _continuations(observations: Any, following: Any, ends: np.ndarray) -> tuple[np.ndarray, bool]:
     """Return which rows lead to the next, and whether the log is in order. If not, rows that seem to join do so by chance."""
-    same = replay.each(lambda first, second: columns.by_row(np.equal, first[1:], second[:-1]), observations, following)
-    joins = (np.logical_and.reduce([*same.values()]) if isinstance(same, dict) else same) & ~ends[:-1]
-    ordered = np.count_nonzero(joins) >= (1 - _SHUFFLED) * np.count_nonzero(~ends[:-1])
-    return np.append(joins & ordered, False), bool(ordered)
+
+    def same(first: slice, second: slice) -> np.ndarray:
+        found = replay.each(
+            lambda ours, theirs: columns.by_row(np.equal, ours[first], theirs[second]), observations, following
+        )
+        return np.logical_and.reduce([*found.values()]) if isinstance(found, dict) else found
+
+    joins = same(slice(1, None), slice(-1)) & ~ends[:-1]
+    # Where one state is common, most rows join in any order. Those that change the state do not.
+    groups = ~ends[:-1], ~ends[:-1] & ~same(slice(-1), slice(-1))
+    ordered = all(np.count_nonzero(joins & group) >= (1 - _SHUFFLED) * np.count_nonzero(group) for group in groups)
+    return np.append(joins & ordered, False), ordered
 
 
 def _masks(
-    data: dict[str, Any], actions: np.ndarray, terminations: np.ndarray, continues: np.ndarray | None, sizes: list[int]
+    data: dict[str, Any], actions: np.ndarray, terminations: np.ndarray, continues: np.ndarray | None, space: spaces.Space
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Return the masks before and after each step. Where only the first are given, the next row has the second."""
+    if not data.keys() & {"action_masks", "next_action_masks", "stored_masks"}:
+        return None, None
+    sizes = choices.choice_sizes(space)
     masks, following = (
         columns.flags(key, columns.shaped(key, data[key], (sum(sizes),))) if key in data else None
         for key in ("action_masks", "next_action_masks")

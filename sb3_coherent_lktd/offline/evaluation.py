@@ -1,6 +1,7 @@
-"""A policy's discounted return from logged data, with an interval: fitted Q evaluation by an ensemble of members."""
+"""A policy's discounted return from logged data, and its gain over another, with intervals."""
 
-import functools
+import dataclasses
+import math
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -8,108 +9,121 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from scipy import special
+from torch import Tensor
 
-from sb3_coherent_lktd.agents.dqn import CoherentDQN
 from sb3_coherent_lktd.common import checks, replay
-from sb3_coherent_lktd.critic.targets import FixedPolicy, Rule
-from sb3_coherent_lktd.critic.units import horizon
-from sb3_coherent_lktd.offline import columns, sources
+from sb3_coherent_lktd.critic.settings import MemberSettings
+from sb3_coherent_lktd.lstd import encoding, solver, value
+from sb3_coherent_lktd.lstd.basis import Points
+from sb3_coherent_lktd.offline import columns, dataset, queries, sources
 from sb3_coherent_lktd.offline.dataset import Dataset
-from sb3_coherent_lktd.offline.queries import in_space, masks_at, owner_of, policy_actions
-from sb3_coherent_lktd.offline.support import MAX_ROWS, Walks, walk
-from sb3_coherent_lktd.posterior.summary import PosteriorWarning, student_interval
+from sb3_coherent_lktd.posterior.summary import PosteriorWarning
 
-#: The default updates: so many for each step of the horizon, within limits
-UPDATES_PER_STEP, MIN_UPDATES, MAX_UPDATES = 200, 3000, 50_000
 #: The share of the return that may be unseen with no warning
 TOLERATED = 0.02
+#: Most starts that a value is averaged over, and the least episodes whose errors are also summed within each
+MAX_STARTS, MIN_EPISODES = 200_000, 20
+_SAMPLES = 100
 
 
 @dataclass(frozen=True)
 class PolicyValue:
-    """What ``evaluate_offline`` returns."""
+    """What ``evaluate_offline`` returns: a discounted return, or a difference of two."""
 
     mean: float
     std: float
     lower: float
     upper: float
-    #: One estimate for each member
+    #: Evenly spaced quantiles of the estimate's distribution
     samples: np.ndarray
     level: float
+    #: The discounted number of steps. The value over this is the reward for each step.
+    horizon: float
+    #: The share of the return that comes of actions or states that the log has not seen
+    unseen: float
+    #: With a baseline: its value, and the policy's less that. The gain's interval is paired.
+    baseline: "PolicyValue | None" = None
+    gain: "PolicyValue | None" = None
 
 
-class _Evaluator(CoherentDQN):
-    """Learns the values of another policy, from a buffer that holds one log."""
-
-    #: What that policy does after each row
-    next_actions: np.ndarray
-
-    @classmethod
-    def _check_action_space(cls, space: spaces.Space) -> None:
-        if not isinstance(space, spaces.Discrete):
-            checks.refuse("action_space", space, "Discrete, for `evaluate_offline`")
-
-    def _target_rule(self, batch: replay.Batch) -> Rule:
-        assert batch.outcomes[0].places is not None
-        return FixedPolicy(th.as_tensor(self.next_actions[batch.outcomes[0].places[0], None], device=self.device))
-
-
+@th.inference_mode(False)
+@th.no_grad()
 def evaluate_offline(
     policy: Any,
     data: sources.Data,
     *,
     gamma: float,
+    deterministic: bool = True,
+    baseline: Any = None,
     start_observations: Any = None,
     level: float = 0.95,
     n_updates: int | None = None,
     seed: int | None = None,
-    **kwargs: Any,
+    observation_space: Any = None,
+    action_space: Any = None,
+    max_storage_mb: float = MemberSettings.max_storage_mb,
 ) -> PolicyValue:
-    """Estimate the discounted return of a policy's deterministic actions, with no time limit.
+    """Estimate a policy's discounted return, with no time limit.
 
     Where the policy does what the log has not seen, the interval widens, and a ``PosteriorWarning`` says so.
 
-    :param policy: Anything with SB3's ``predict``, and no memory. If that names ``action_masks``, it gets the data's.
-    :param data: As for :meth:`CoherentDQN.from_transitions`, which also takes ``kwargs``.
+    :param policy: Anything with SB3's ``predict`` and no memory, a function of a batch of observations, or ``"log"`` for
+        whatever made the data. One that names ``action_masks`` gets the data's.
+    :param data: As for :meth:`CoherentDQN.from_transitions`, like the two spaces and ``max_storage_mb``.
+    :param gamma: It may be 1 if episodes end.
+    :param deterministic: Whether to value a model's deterministic actions, or its random ones.
+    :param baseline: A second policy, for the ``gain`` over it.
     :param start_observations: One or a batch. By default those at which the data's episodes start.
-    :param n_updates: By default 3,000, and more for a long horizon.
+    :param n_updates: Most times that the solve refits its prior.
+    :param seed: For the draws of a random policy.
     """
-    readers = {"gamma": checks.fraction, "level": checks.between(0, 1), "n_updates": checks.optional(checks.count)}
-    gamma, level, n_updates = checks.read_all(readers, {"gamma": gamma, "level": level, "n_updates": n_updates}).values()
-    if not hasattr(policy, "predict"):
-        checks.refuse("policy", policy, "an object with SB3's `predict`")
-    if checks.optional(checks.count)("n_steps", kwargs.get("n_steps")) not in (None, 1):
-        checks.refuse("n_steps", kwargs["n_steps"], "1, as longer returns would value the policy that made the log")
-    owner = owner_of(policy)  # A model knows the actions and states that a log may lack.
-    given = [kwargs.pop(name, getattr(owner, name, None)) for name in ("observation_space", "action_space")]
-    model, log = _Evaluator._from_data(data, "MlpPolicy", given[0], given[1], kwargs | {"gamma": gamma, "seed": seed})
+    readers: dict[str, Any] = {"gamma": checks.fraction, "level": checks.between(0, 1), "deterministic": checks.flag}
+    readers |= {"n_updates": checks.optional(checks.count), "max_storage_mb": checks.positive}
+    given = locals()
+    gamma, level, deterministic, n_updates, max_storage_mb = checks.read_all(
+        readers, {key: given[key] for key in readers}
+    ).values()
+    policies = [
+        queries.read_policy("policy", policy),
+        *([] if baseline is None else [queries.read_policy("baseline", baseline)]),
+    ]
+    # A model knows the actions and states that a log may lack.
+    model = next((owner for owner in map(queries.owner_of, policies) if hasattr(owner, "observation_space")), None)
+    observation_space = observation_space or getattr(model, "observation_space", None)
+    source = sources.read(data, max_storage_mb, observation_space, getattr(model, "schema", None))
+    action_space = action_space or getattr(model, "action_space", None) or source.action_space
+    log = dataset.read(source, observation_space, action_space, max_storage_mb)
+    if gamma == 1 and not log.terminations.any():
+        checks.refuse("gamma", gamma, "below 1, as no episode in the data really ends")
 
-    starts, ask = _starts(log, start_observations), functools.partial(policy_actions, policy, log)
-    first_actions, next_actions = ask(starts, masks_at(log, starts)), ask(log.next_observations, log.next_masks)
-    count = int(max(first_actions.max(), next_actions.max())) + 1
-    if count > model.action_space.n:  # The log alone did not show that there are more actions.
-        if given[1] is not None or log.next_masks is not None:
-            raise ValueError(f"`policy` takes the action {count - 1}, which is not in {log.action_space}.")
-        kwargs |= {"observation_space": given[0], "action_space": spaces.Discrete(count)}
-        arguments = {"gamma": gamma, "start_observations": start_observations, "level": level, "n_updates": n_updates}
-        return evaluate_offline(policy, data, seed=seed, **arguments | kwargs)
-    model.next_actions = next_actions
+    start_rows, starts = _starts(log, start_observations)
+    with queries.seeded(seed):
+        log, actions = queries.ask_all(policies, log, starts, deterministic, is_space_known=action_space is not None)
+    results = [
+        _estimate(log, starts, asked, gamma, queries.image_network(model), n_updates or solver.ROUNDS) for asked in actions
+    ]
+    if (unseen := max(reach.unseen for _, reach, _ in results)) > TOLERATED:
+        warnings.warn(
+            f"About {unseen:.0%} of the policy's return comes after it does what the log has not seen. The interval is "
+            "widened by rewards of the log's own size, and the real ones may be larger.",
+            PosteriorWarning,
+            stacklevel=4,
+        )
+    found = [_summary(*result, log, start_rows, level) for result in results]
+    if baseline is None:
+        return found[0]
+    (ours, reach, (low, high)), (theirs, their_reach, _) = results
+    difference = value.Estimate(*(first - second for first, second in zip(ours, theirs, strict=True)))
+    if not all(first.equal(second) for first, second in zip(ours, theirs, strict=True)):  # They may leave the data apart.
+        difference = difference._replace(doubt=ours.doubt.double().hypot(theirs.doubt.double()))
+    reach = value.Reach(their_reach.horizon, unseen)
+    gain = _summary(difference, reach, (low - high, high - low), log, start_rows, level)
+    return dataclasses.replace(found[0], baseline=found[1], gain=gain)
 
-    steps = horizon(gamma * (1 - log.terminations.mean()))
-    n_updates = n_updates or min(max(round(UPDATES_PER_STEP * steps), MIN_UPDATES), MAX_UPDATES)
-    model.learn_offline(n_updates)
-    values = _values(model, starts, first_actions)
-    if start_observations is None and len(first_actions) > 1:  # The log's starts are a sample too.
-        values += (_weights(model, np.arange(len(first_actions))) - 1) * (values - values.mean(1, keepdims=True))
-    walks = walk(model.policy.q_net, log, next_actions, starts, first_actions, gamma)
-    samples = values.mean(1) + _missed(model, log, next_actions, walks)
-    samples = _widened(samples, walks.unseen * model.policy.q_net.units.return_size.item())
-    _warn_if_unreliable(walks.unseen, n_updates, steps)
-    lower, upper = student_interval(samples, level)
-    return PolicyValue(samples.mean().item(), samples.std(ddof=1).item(), lower.item(), upper.item(), samples, level)
 
-
-def _starts(log: Dataset, given: Any) -> Any:
+def _starts(log: Dataset, given: Any) -> tuple[np.ndarray | None, Any]:
+    """Return the rows at which episodes start, if no starts are given, and the observations."""
     if given is None:
         if not len(log.starts):
             raise ValueError(
@@ -119,9 +133,12 @@ def _starts(log: Dataset, given: Any) -> Any:
             warnings.warn(
                 f"{log.guessed_starts:,} gaps in the data are taken for ends of episodes. If rows are missing there, "
                 "pass `truncations` or `start_observations`.",
-                stacklevel=3,
+                stacklevel=5,
             )
-        return replay.rows(log.observations, np.random.permutation(log.starts)[:MAX_ROWS])
+        rows = log.starts[:: math.ceil(len(log.starts) / MAX_STARTS)]
+        return rows, replay.rows(log.observations, rows)
+    if log.schema is not None:
+        given = log.schema.by_name(given)
     if isinstance(given, list | tuple) and given and isinstance(given[0], dict):
         given = columns.as_arrays("start_observations", given)
 
@@ -131,50 +148,48 @@ def _starts(log: Dataset, given: Any) -> Any:
     if isinstance(given, dict) == isinstance(log.observations, dict):
         given = replay.each(batched, given, log.observations)
     starts = columns.as_arrays("start_observations", given)
-    return columns.observations_in("start_observations", starts, log.observation_space)
+    return None, columns.observations_in("start_observations", starts, log.observation_space)
 
 
-def _values(model: CoherentDQN, observations: Any, actions: np.ndarray) -> np.ndarray:
-    """Return the (members, n) values of some actions."""
-    return model._q_samples(in_space(observations, model.observation_space))[:, np.arange(len(actions)), actions].astype(float)
+def _estimate(
+    log: Dataset, starts: Any, asked: tuple[Tensor, Tensor] | None, gamma: float, network: Any, rounds: int
+) -> tuple[value.Estimate, value.Reach, tuple[float, float]]:
+    """Return the estimate and the bounds on any return.
 
-
-def _weights(model: CoherentDQN, rows: np.ndarray) -> np.ndarray:
-    """Return (members, n): each member counts its own half of the rows twice."""
-    return 2.0 * model.policy.learner.owners(rows).cpu().numpy()
-
-
-def _missed(model: CoherentDQN, log: Dataset, next_actions: np.ndarray, walks: Walks) -> np.ndarray | float:
-    """Return each member's discounted sum of TD errors along the policy's way, which is what its value lacks.
-
-    All members fit worst where the log is thin, and the policy may spend its time just there. Their spread does not show that.
+    :param asked: The policy's actions at the starts and after each row. Those of the log's own behaviour need not be
+        known: it is the one policy of a task that has no choices.
     """
-    rows = walks.rows
-    if not len(rows):
-        return 0.0
-    following = _values(model, replay.rows(log.next_observations, rows), next_actions[rows])
-    targets = log.rewards[rows] + model.gamma * ~log.terminations[rows] * following
-    errors = targets - _values(model, replay.rows(log.observations, rows), log.actions[rows, 0])
-    return (_weights(model, rows) * errors) @ walks.visits
+    actions, space = log.scaled_actions(), log.action_space
+    if asked is None:
+        actions, space = np.zeros((len(log), 1), int), spaces.Discrete(1)
+        asked = th.ones(replay.length(starts), 1, 1), th.ones(len(log), 1, 1)
+    rows = encoding.Rows(
+        log.observations, actions, log.rewards, log.next_observations, log.terminations, next_actions=asked[1]
+    )
+    # Where the mask is unknown, so is the policy's next action.
+    known: Any = np.ones(len(log), bool) if log.next_masks is None or space is not log.action_space else log.next_masks.any(1)
+    steps, _, units = encoding.distinct_steps(
+        rows if known.all() else rows.at(known), gamma, log.observation_space, space, network
+    )
+    states = (encoding.all_features(starts, log.observation_space, network) - units.shift) * units.factor
+    is_finite = isinstance(log.observation_space, spaces.Discrete)
+    found, reach = value.estimate(steps, Points(states, asked[0], th.zeros(len(states), 0).double()), is_finite, rounds)
+    noise, hidden = (th.zeros(len(log)).double().masked_scatter_(th.as_tensor(known), part) for part in found[1:3])
+    return found._replace(noise=noise, hidden=hidden), reach, steps.return_range()
 
 
-def _widened(samples: np.ndarray, std: float) -> np.ndarray:
-    """Add an independent doubt to the members' spread."""
-    deviations = samples - samples.mean()
-    return samples.mean() + deviations * np.sqrt(1 + std**2 / (deviations.var(ddof=1) or 1))
-
-
-def _warn_if_unreliable(unseen: float, n_updates: int, steps: float) -> None:
-    if unseen > TOLERATED:
-        warnings.warn(
-            f"About {unseen:.0%} of the policy's return comes after it does what the log has not seen. The interval is "
-            "widened by rewards of the log's own size, and the real ones may be larger.",
-            PosteriorWarning,
-            stacklevel=3,
-        )
-    if n_updates < (needed := round(UPDATES_PER_STEP / 2 * max(steps, 5))):
-        warnings.warn(
-            f"`n_updates`={n_updates} is too few for the values to settle. This horizon needs {needed:,} or more.",
-            PosteriorWarning,
-            stacklevel=3,
-        )
+def _summary(
+    found: value.Estimate, reach: value.Reach, bounds: tuple[float, float], log: Dataset, rows: np.ndarray | None, level: float
+) -> PolicyValue:
+    """:param rows: Those of the starts, if they are the log's own, and so a sample too."""
+    noise = found.noise.numpy().copy()
+    if rows is not None:
+        noise[rows] += (found.starts - found.starts.mean()).numpy() / max(len(rows) * (len(rows) - 1), 1) ** 0.5
+    variance = noise @ noise
+    if len(log.starts) >= MIN_EPISODES:  # If the observations hide something, an episode's errors go together.
+        variance = max(variance, np.square(np.add.reduceat(noise, log.starts)).sum())
+    std = math.sqrt(variance + sum(part.square().sum().item() for part in (found.hidden, found.prior, found.doubt)))
+    mean, half = float(np.clip(found.mean.item(), *bounds)), special.ndtri((1 + level) / 2) * std
+    lower, upper = np.clip([mean - half, mean + half], *bounds).tolist()
+    samples = np.clip(mean + std * special.ndtri((np.arange(_SAMPLES) + 0.5) / _SAMPLES), *bounds)
+    return PolicyValue(mean, std, lower, upper, samples, level, *reach)

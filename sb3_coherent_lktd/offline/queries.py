@@ -1,21 +1,39 @@
 """Ask any policy what it would do at logged observations."""
 
+import contextlib
+import dataclasses
 import inspect
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BaseModel
+from torch import Tensor
 
-from sb3_coherent_lktd.common import replay
+from sb3_coherent_lktd.common import checks, replay
+from sb3_coherent_lktd.lstd.encoding import embedded
 from sb3_coherent_lktd.offline import columns
-from sb3_coherent_lktd.offline.dataset import Dataset
+from sb3_coherent_lktd.offline.dataset import Dataset, actions_in
 from sb3_coherent_lktd.posterior.predictor import EnsemblePolicy
 
+#: A random policy's draws at each row: of a Discrete action, for which many cost nothing later, and of others
+DISCRETE_DRAWS, DRAWS = 32, 6
 _CHUNK = 1024
 #: The rows that are searched for an observation's mask
 _SEARCHED = 20_000
+
+
+def read_policy(name: str, policy: Any) -> Any:
+    """Return ``None`` for the log's own behaviour."""
+    if isinstance(policy, str) and policy.strip().lower() == "log":
+        return None
+    if not (hasattr(policy, "predict") or callable(policy)):
+        checks.refuse(name, policy, "an object with SB3's `predict`, a function of a batch of observations, or 'log'")
+    return policy
 
 
 def owner_of(policy: Any) -> Any:
@@ -23,23 +41,93 @@ def owner_of(policy: Any) -> Any:
     return policy.source._owner if isinstance(policy, EnsemblePolicy) else policy
 
 
-def policy_actions(policy: Any, log: Dataset, observations: Any, masks: np.ndarray | None) -> np.ndarray:
-    """A model gets the observations through its ``VecNormalize``, and any other policy gets them as they were logged."""
-    model, parts = owner_of(policy), []
-    takes_masks = masks is not None and "action_masks" in inspect.signature(policy.predict).parameters
+def image_network(model: Any) -> BaseModel | None:
+    """Return the part of a model whose extractor has features for images."""
+    policy = getattr(model, "policy", model)
+    parts = [getattr(policy, name, None) for name in ("q_net", "actor")]
+    parts += [policy] if getattr(policy, "share_features_extractor", False) else []
+    return next((part for part in parts if isinstance(part, BaseModel)), None)
+
+
+@contextlib.contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """Seed the generators that policies draw from, for a while."""
+    state = np.random.get_state()
+    with th.random.fork_rng(enabled=seed is not None):
+        try:
+            if seed is not None:
+                np.random.seed(seed)
+                th.manual_seed(seed)
+            yield
+        finally:
+            if seed is not None:
+                np.random.set_state(state)
+
+
+def ask_all(
+    policies: list[Any], log: Dataset, starts: Any, deterministic: bool, is_space_known: bool
+) -> tuple[Dataset, list[tuple[Tensor, Tensor] | None]]:
+    """Return each policy's actions at the starts and after each row, as :class:`Points` has them.
+
+    The log that comes back has room for any Discrete action of theirs that it did not show.
+    """
+    places = (starts, masks_at(log, starts)), (log.next_observations, log.next_masks)
+    is_open = isinstance(log.action_space, spaces.Discrete) and not is_space_known and log.next_masks is None
+    asked = dataclasses.replace(log, action_space=spaces.Discrete(columns.MAX_GUESSED)) if is_open else log
+    found = [None if policy is None else _draws(policy, asked, places, deterministic) for policy in policies]
+    if is_open:
+        highest = max([log.actions.max(), *(part.max() for pair in found if pair for part in pair)])
+        log = dataclasses.replace(log, action_space=spaces.Discrete(int(highest) + 1))
+    return log, [pair and (_embedded(pair[0], log), _embedded(pair[1], log)) for pair in found]  # type: ignore[misc]
+
+
+def _draws(policy: Any, log: Dataset, places: Any, deterministic: bool) -> list[np.ndarray]:
+    """Return (draws, n, dimensions) for each place. A policy is random if it answers the same rows in two ways."""
+    some = [None if part is None else replay.rows(part, slice(None, None, len(log) // _CHUNK + 1)) for part in places[1]]
+    first, second = (policy_actions(policy, log, some[0], some[1], deterministic) for _ in range(2))
+    is_random = not np.array_equal(first, second)
+    count = (
+        1 if deterministic and not is_random else DISCRETE_DRAWS if isinstance(log.action_space, spaces.Discrete) else DRAWS
+    )
+    dtype = np.float32 if isinstance(log.action_space, spaces.Box) else np.int32
+    return [
+        np.stack([policy_actions(policy, log, observations, masks, deterministic).astype(dtype) for _ in range(count)])
+        for observations, masks in places
+    ]
+
+
+def _embedded(draws: np.ndarray, log: Dataset) -> Tensor:
+    parts = (embedded(log.scaled_actions(draw), log.action_space) for draw in draws)
+    return sum(parts) / len(draws) if isinstance(log.action_space, spaces.Discrete) else th.cat([*parts], 1)  # type: ignore[return-value]
+
+
+def policy_actions(
+    policy: Any, log: Dataset, observations: Any, masks: np.ndarray | None, deterministic: bool = True
+) -> np.ndarray:
+    """Return (n, dimensions). A model gets the observations through its ``VecNormalize``, and others as they were logged."""
+    model, parts, is_function = owner_of(policy), [], not hasattr(policy, "predict")
+    ask = policy if is_function else policy.predict
+    takes_masks = masks is not None and "action_masks" in inspect.signature(ask).parameters
     for start in range(0, replay.length(observations), _CHUNK):
         span, options = slice(start, start + _CHUNK), {}
         batch = in_space(replay.rows(observations, span), log.observation_space)
+        size = replay.length(batch)
         if not isinstance(model, BaseAlgorithm):
             batch = replay.each(_as_logged, batch, log.example)
         elif normalizer := model.get_vec_normalize_env():
             batch = normalizer.normalize_obs(batch)
         if masks is not None and takes_masks:
             options["action_masks"] = replay.allowing_unknown(masks[span])
-        parts.append(np.ravel(policy.predict(batch, deterministic=True, **options)[0]))
-        if len(parts[-1]) != replay.length(batch):
-            raise ValueError(f"`policy.predict` gave {len(parts[-1])} actions for {replay.length(batch)} observations.")
-    return columns.whole("the policy's actions", np.concatenate(parts), 0, 2**31).astype(np.int64)
+        if not is_function:
+            actions = ask(batch, deterministic=deterministic, **options)[0]
+        elif log.schema is None or not log.schema.actions:
+            actions = ask(batch if log.schema is None else log.schema.decode_observations(batch), **options)
+        else:
+            actions = log.schema.actions_by_name(ask(log.schema.decode_observations(batch), **options))
+        if (actions := np.asarray(actions)).size != size * log.actions.shape[1]:
+            raise ValueError(f"The policy gave actions of shape {actions.shape} for {size} observations.")
+        parts.append(actions.reshape(size, *log.action_space.shape or ()))
+    return actions_in("the policy's actions", np.concatenate(parts), log.action_space)
 
 
 def in_space(observations: Any, space: Any) -> Any:

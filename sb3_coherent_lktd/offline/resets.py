@@ -1,4 +1,4 @@
-"""Find the rows in which one of Gymnasium's vector environments resets, on the step after an episode's end."""
+"""Find the rows of a log that hold a reset, and no step."""
 
 from typing import Any
 
@@ -12,13 +12,16 @@ _MOST = 0.75
 _JUMP = 3
 #: The chance below which rewards of 0 on all of those rows are no coincidence
 _CHANCE = 1e-3
+#: Two kinds of step differ if their means are so many standard errors apart, on up to so many rows.
+_ERRORS, _COMPARED = 3.5, 2000
 
 
 def reset_rows(
     observations: Any, following: Any, rewards: np.ndarray, terminations: np.ndarray, truncations: np.ndarray
 ) -> np.ndarray:
-    """Return a flag for each row. A reset leads on from an episode's last observation, pays nothing, and ends nothing.
+    """Flag the rows in which one of Gymnasium's vector environments resets, on the step after an episode's end.
 
+    Such a row leads on from the episode's last observation, pays nothing, and ends nothing.
     A real step can look the same: in a process that is only cut into pieces, or if an end's row leads to the next start.
     """
     ends, resets = terminations | truncations, np.zeros(len(rewards), bool)
@@ -39,6 +42,32 @@ def reset_rows(
             beyond >= before and np.mean(np.delete(rewards, rows) == 0) ** len(rows) < _CHANCE and jump >= step
         )
     return resets
+
+
+def shifted_rows(observations: Any, following: Any, cut: np.ndarray, ordinary: np.ndarray) -> np.ndarray:
+    """Flag the rows that are cut short and lead to the next episode's start, as when a table is shifted by one row.
+
+    In a process that is only cut into pieces they lead there too, but by steps that are like any other.
+    """
+    rows, shifted = np.flatnonzero(cut), np.zeros(len(cut), bool)
+    others = np.flatnonzero(ordinary)[:: len(cut) // _COMPARED + 1]
+    if not cut[:-1].any() or not len(others):
+        return shifted
+    leads_on = _distances(following, rows, observations, (rows + 1) % len(cut)) == 0
+    if leads_on[rows < len(cut) - 1].mean() < _MOST:
+        return shifted
+    ours, usual = (_changes(observations, following, at) for at in (rows[leads_on][:_COMPARED], others))
+    error = usual.std(0) * np.sqrt(1 / len(ours) + 1 / len(usual))
+    shifted[rows] = (np.abs(ours.mean(0) - usual.mean(0)) > _ERRORS * error + 1e-6 * np.abs(usual).mean(0)).any()
+    return shifted
+
+
+def _changes(observations: Any, following: Any, rows: np.ndarray) -> np.ndarray:
+    """Return (rows, numbers): how some of the features change, and by how much."""
+    pairs = replay.rows(observations, rows), replay.rows(following, rows)
+    parts = replay.each(lambda a, b: (b.astype(float) - a).reshape(len(a), -1)[:, :: a[0].size // 100 + 1], *pairs)
+    changes = np.hstack([*parts.values()]) if isinstance(parts, dict) else parts
+    return np.hstack([changes, np.abs(changes)])
 
 
 def _distances(first: Any, first_rows: np.ndarray, second: Any, second_rows: np.ndarray) -> np.ndarray:

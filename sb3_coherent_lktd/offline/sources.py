@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import load_from_pkl
 
 from sb3_coherent_lktd.common import checks, replay
+from sb3_coherent_lktd.offline import cells
+from sb3_coherent_lktd.offline.schema import Column, Schema
+from sb3_coherent_lktd.offline.table import Log
 
-#: An SB3 replay buffer or the path of a saved one, a Minari dataset, or a mapping of arrays
+#: What `read_log` returns, an SB3 replay buffer or the path of a saved one, a Minari dataset, or a mapping of arrays
 Data = Any
 
 REQUIRED = ("observations", "actions", "rewards", "next_observations", "terminations")
@@ -28,11 +32,30 @@ class Source(NamedTuple):
     action_space: spaces.Space | None = None
     #: Rows that start a history, but no episode
     mid_episode: tuple[int, ...] = ()
+    schema: Schema | None = None
 
 
-def read(data: Data, max_storage_mb: float, observation_space: spaces.Space | None = None) -> Source:
-    """:param observation_space: The model's, if it has one. Of a Minari dataset's Dict, only its keys are read."""
-    if isinstance(data, str | os.PathLike):
+def read(
+    data: Data,
+    max_storage_mb: float,
+    observation_space: spaces.Space | None = None,
+    schema: Schema | None = None,
+    is_box: bool = False,
+) -> Source:
+    """Read data for a model, whose space and schema are given if it has them.
+
+    :param observation_space: Of a Minari dataset's Dict, only its keys are read.
+    :param is_box: Whether a table's actions are a range, even if they are numbers with few values.
+    """
+    if isinstance(data, Log):
+        schema = Schema(schema.observations, schema.actions or data.schema.actions) if schema else data.schema
+        schema = schema.with_ranges() if is_box else schema
+        check_size(len(data.table), schema.observation_space, max_storage_mb)
+        return Source(data.arrays(schema), schema.observation_space, schema.action_space, schema=schema)
+    is_path = isinstance(data, str | os.PathLike)
+    if isinstance(data, pd.DataFrame) or (is_path and Path(data).suffix.lower() in (".csv", ".tsv", ".parquet")):
+        raise ValueError("`data` is a table. Pass it through `read_log`, which says what its columns mean.")
+    if is_path:
         if Path(data).suffix == ".npz":
             with np.load(data) as arrays:
                 return read(arrays, max_storage_mb)
@@ -52,8 +75,12 @@ def read(data: Data, max_storage_mb: float, observation_space: spaces.Space | No
         check_size(data.total_steps, space, max_storage_mb)
         return _from_minari(data, space)
     if not isinstance(data, Mapping):
-        checks.refuse("data", type(data), "a mapping of arrays, an SB3 replay buffer or its path, or a Minari dataset")
-    return _from_mapping(data)
+        checks.refuse(
+            "data",
+            type(data),
+            "what `read_log` returns, a mapping of arrays, an SB3 replay buffer or its path, or a Minari dataset",
+        )
+    return _by_name(_from_mapping(data), schema)
 
 
 def transition_bytes(space: spaces.Space) -> int:
@@ -78,6 +105,19 @@ def _from_mapping(data: Mapping[str, Any]) -> Source:
     if unused := [key for name, key in keys.items() if name not in REQUIRED + OPTIONAL]:
         warnings.warn(f"{checks.listed(unused)}: not used. The optional keys are {checks.listed(OPTIONAL)}.", stacklevel=2)
     return Source({key: data[key] for name, key in keys.items() if name in REQUIRED + OPTIONAL})
+
+
+def _by_name(source: Source, schema: Schema | None) -> Source:
+    """Where the observations are DataFrames, go by their columns' names. The next ones may have other names."""
+    first, following = (source.columns[key] for key in ("observations", "next_observations"))
+    if not isinstance(first, pd.DataFrame):
+        return source
+    names = [*cells.tidied(first)]
+    schema = schema or Schema([Column(name) for name in names], [])
+    if not (isinstance(following, pd.DataFrame) and {*cells.tidied(following)} >= {*names}):
+        following = pd.DataFrame(np.asarray(following).reshape(len(following), -1), columns=names)
+    encoded = {"observations": schema.by_name(first), "next_observations": schema.by_name(following)}
+    return Source(source.columns | encoded, schema=schema)
 
 
 def key_of(name: str, columns: Mapping[str, Any]) -> str:
@@ -105,6 +145,8 @@ def from_buffer(buffer: ReplayBuffer) -> Source:
         "terminations": dones & ~timeouts,
         "truncations": timeouts | (np.arange(len(dones)) % max(count, 1) == count - 1),
     }
+    if isinstance(space := buffer.action_space, spaces.Box):  # A buffer holds them scaled to [-1, 1].
+        columns["actions"] = space.low.ravel() + (columns["actions"] + 1) / 2 * (space.high - space.low).ravel()
     if (masks := replay.next_masks(buffer)) is not None:
         columns["stored_masks"] = column(masks)
     # Nothing tells a buffer that is just full from one that has gone round a whole number of times.

@@ -1,4 +1,4 @@
-"""Fill a DQN's replay buffer from a log, and train on it with no environment."""
+"""Fill a replay buffer from a log, and train on it with no environment."""
 
 import time
 import warnings
@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import utils
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
@@ -16,14 +17,20 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_coherent_lktd.common import checks, saving
-from sb3_coherent_lktd.common.calls import keeping_grad_mode
+from sb3_coherent_lktd.common.calls import evaluating, keeping_grad_mode
 from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm, deal_out
 from sb3_coherent_lktd.offline import dataset, sources
+from sb3_coherent_lktd.offline.schema import Schema
+from sb3_coherent_lktd.posterior.critics import BoxCritic, ChoiceCritic
 
 SelfOffline = TypeVar("SelfOffline", bound="OfflineAlgorithm")
 
-#: The updates between two writings of the logs
+#: The updates between two writings of the logs, and between two fits of the safe policy
 LOG_INTERVAL = 500
+#: The steps of such a fit, and of the last one
+FEW_STEPS, LAST_STEPS = 150, 2000
+#: The values have settled when they move by less than this share in such an interval, after so many updates and passes.
+SETTLED, MIN_UPDATES, MIN_PASSES, MAX_UPDATES = 0.01, 2000, 10, 20_000
 #: The room that a log's buffer has by default for steps of its own
 SPARE_ROOM = 100_000
 
@@ -39,7 +46,8 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
     """It comes before the SB3 algorithm in a class's bases."""
 
     max_storage_mb: Any
-    _check_action_space: Any
+    #: What the columns mean, if the model was made from a table
+    schema: Schema | None = None
     #: Whether ``learn_offline`` is running
     _is_offline = False
     #: Whether the observation space is only what a log showed, so that an environment's may take its place
@@ -47,69 +55,63 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
     #: Whether the weights were trained offline with no ``VecNormalize``
     _learned_raw_log = False
 
-    @classmethod
-    def _from_data(
-        cls: type[SelfOffline],
-        data: sources.Data,
-        policy: Any,
-        observation_space: Any,
-        action_space: Any,
-        kwargs: dict[str, Any],
-    ) -> tuple[SelfOffline, dataset.Dataset]:
-        arguments: dict[str, Any] = {"learning_starts": 0} | kwargs | {"env": None, "_init_setup_model": False}
-        model = cls(policy, **arguments)
-        source = sources.read(data, model.max_storage_mb, observation_space)
-        logged = dataset.read(source, observation_space, action_space, model.max_storage_mb)
-        model.observation_space, model.action_space, model.n_envs = logged.observation_space, logged.action_space, 1
-        model._check_action_space(model.action_space)
-        model._space_is_guessed = observation_space is None and source.observation_space is None
-        if policy == "MlpPolicy" and isinstance(model.observation_space, spaces.Dict):
-            model.policy_class = model.policy_aliases["MultiInputPolicy"]
-        room = int(model.max_storage_mb * 2**20) // sources.transition_bytes(model.observation_space)
-        model.buffer_size = kwargs.get("buffer_size", min(len(logged) + SPARE_ROOM, room))
-        model._setup_model()
-        model._add_log(logged)
-        return model, logged
-
     def add_transitions(self, data: sources.Data) -> None:
         """Add logged data to the replay buffer, which grows if it has no room. Data that is refused changes nothing.
 
-        :param data: An SB3 replay buffer or the path of a saved one, a Minari dataset, or a mapping of arrays.
+        :param data: As for ``CoherentDQN.from_transitions``.
         """
-        source = sources.read(data, self.max_storage_mb, self.observation_space)
+        is_box = isinstance(self.action_space, spaces.Box)
+        source = sources.read(data, self.max_storage_mb, self.observation_space, self.schema, is_box)
         self._add_log(dataset.read(source, self.observation_space, self.action_space, self.max_storage_mb))
 
     def _add_log(self, logged: dataset.Dataset) -> None:
-        buffer = self.replay_buffer
-        assert buffer is not None
+        buffer: Any = self.replay_buffer
         if type(buffer).add not in (ReplayBuffer.add, DictReplayBuffer.add):
             checks.refuse("replay_buffer_class", type(buffer), "one with SB3's own `add`, to take logged data")
         if not buffer.handle_timeout_termination:
             checks.refuse("handle_timeout_termination", False, "True, so that the gaps in a log can be marked")
-        total = buffer.size() * buffer.n_envs + len(logged)
-        total += (repeats := -total % self.n_envs)  # Every environment holds as many, so the last may have to repeat.
+        # Every environment holds as many, so the last may have to repeat.
+        self._extend([logged] + [logged.last()] * (-len(logged) % self.n_envs))
+
+    def _extend(self, parts: list[dataset.Dataset], room: int = 0) -> None:
+        """Append to the buffer, and leave room for so many more transitions."""
+        buffer: Any = self.replay_buffer
+        total = buffer.size() * buffer.n_envs + sum(map(len, parts)) + room
         sources.check_size(total, self.observation_space, self.max_storage_mb)
         if buffer.n_envs > 1 or total > buffer.buffer_size:
             self.buffer_size = max(self.buffer_size, total)
             earlier, buffer = buffer, self._make_replay_buffer(self.buffer_size, n_envs=1)
             if earlier.size():
                 dataset.read(sources.from_buffer(earlier), None, None, np.inf).append_to(buffer)
-        for part in [logged] + [logged.last()] * repeats:
+        for part in parts:
             part.append_to(buffer)
+        buffer.holds_log = True
         self.replay_buffer = buffer if self.n_envs == 1 else deal_out(buffer, self.n_envs)
+
+    def _store_transition(self, replay_buffer: Any, *args: Any, **kwargs: Any) -> None:
+        """A buffer that holds a log grows, where SB3's would overwrite its oldest rows."""
+        if getattr(replay_buffer, "holds_log", False) and replay_buffer.full:
+            self._extend([], room=replay_buffer.size() * replay_buffer.n_envs // 2 + self.n_envs)
+            vars(replay_buffer).update(vars(self.replay_buffer))  # SB3's loop goes on with the object that it has.
+            self.replay_buffer = replay_buffer
+        super()._store_transition(replay_buffer, *args, **kwargs)
 
     @keeping_grad_mode()
     def learn_offline(
-        self: SelfOffline, n_updates: int, callback: MaybeCallback = None, progress_bar: bool = False
+        self: SelfOffline, n_updates: int | None = None, callback: MaybeCallback = None, progress_bar: bool = False
     ) -> SelfOffline:
-        """Train on the replay buffer as it is. For callbacks and logs, each update is one of ``num_timesteps``."""
-        n_updates = checks.whole("n_updates", n_updates)
+        """Train on the replay buffer as it is. For callbacks and logs, each update is one of ``num_timesteps``.
+
+        :param n_updates: By default it trains until the values have settled, and for at most 20,000 updates.
+        """
+        n_updates = checks.optional(checks.whole)("n_updates", n_updates)
         if self.replay_buffer is None or not self.replay_buffer.size():
             raise ValueError("The replay buffer is empty. Call `add_transitions` or `load_replay_buffer` first.")
         if self._vec_normalize_env is None:
             self._learned_raw_log = True
         elif not self._vec_normalize_env.ret_rms.count >= 1 and self._vec_normalize_env.training:
             raise ValueError("The model's VecNormalize has no statistics yet, and would only clip the log. Go without it.")
+        is_open, n_updates = n_updates is None, MAX_UPDATES if n_updates is None else n_updates
         first, total_timesteps = self.num_timesteps, self.num_timesteps + n_updates
         self.start_time, self._num_timesteps_at_start, self._total_timesteps = time.time_ns(), first, total_timesteps
         self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
@@ -119,18 +121,46 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         try:
             callback = self._init_callback(callback, progress_bar)
             callback.on_training_start(locals(), globals())
-            for update in range(1, n_updates + 1):
-                self._update_current_progress_remaining(update - 1, n_updates)
-                self._update_offline()
-                self.num_timesteps += 1
-                if not callback.on_step():
-                    break
-                if update % LOG_INTERVAL == 0 or update == n_updates:
-                    self.dump_logs()
+            self._run_offline(n_updates, is_open, callback)
             callback.on_training_end()
         finally:
             self._is_offline = False
         return self
+
+    def _run_offline(self, n_updates: int, is_open: bool, callback: BaseCallback) -> None:
+        """:param is_open: Whether to stop as soon as the values have settled."""
+        assert self.replay_buffer is not None
+        rows, before = self.replay_buffer.size() * self.n_envs, th.tensor(th.inf)
+        least = min(max(MIN_PASSES * rows // self.batch_size, MIN_UPDATES), MAX_UPDATES // 2)
+        probe = self.replay_buffer.sample(256, self._vec_normalize_env) if is_open else None
+        for update in range(1, n_updates + 1):
+            self._update_current_progress_remaining(update - 1, n_updates)
+            self._update_offline()
+            self.num_timesteps += 1
+            if probe is not None and update % LOG_INTERVAL == 0:
+                values = self._logged_values(probe)
+                if update >= least and (values - before).mean().abs() <= SETTLED * values.square().mean().sqrt():
+                    n_updates = update
+                before = values
+            if update == n_updates:
+                self._fit_to_log(min(max(update, FEW_STEPS // 3), LAST_STEPS))
+            elif update % LOG_INTERVAL == 0 or update == 1:
+                self._fit_to_log(min(n_updates, FEW_STEPS))
+            goes_on = callback.on_step()
+            if update % LOG_INTERVAL == 0 or update == n_updates:
+                self.dump_logs()
+            if update == n_updates or not goes_on:
+                break
+
+    def _logged_values(self, samples: Any) -> th.Tensor:
+        """Return the critic's values of a buffer's samples."""
+        with th.no_grad(), evaluating(self.policy):
+            if isinstance(self.action_space, spaces.Box):
+                return BoxCritic(self, self.policy.critic).values(samples.observations, samples.actions)
+            return ChoiceCritic(self).values(samples.observations, samples.actions)
+
+    def _fit_to_log(self, steps: int) -> None:
+        """Bring whatever a subclass fits to the log, beside its critic, up to date with so many steps."""
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self._is_offline = False  # A callback may have copied the model.

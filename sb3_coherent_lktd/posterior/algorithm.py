@@ -1,7 +1,7 @@
-"""An ensemble that lives in a model, and is saved in its zip."""
+"""What a model keeps for ``predict_q``, and saves in its zip."""
 
 import io
-import zipfile
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch as th
@@ -10,16 +10,34 @@ from sb3_coherent_lktd.common import saving
 from sb3_coherent_lktd.common.algorithm import CheckedAlgorithm
 from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.posterior.ensemble import Ensemble, EnsembleSettings, read_state
+from sb3_coherent_lktd.posterior.intervals import HasIntervals
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
 
+SelfIntervals = TypeVar("SelfIntervals", bound="IntervalAlgorithm")
 SelfEnsemble = TypeVar("SelfEnsemble", bound="EnsembleAlgorithm")
 
-#: Not ``.pth``, which SB3's loader would take for the state of one of its own objects.
-MEMBER_NAME = "ensemble.pt"
 _REMEDY = "Pass `ensemble_size=0` to `load` to go without it."
 
 
-class EnsembleAlgorithm(EnsemblePredictor, CheckedAlgorithm):
+class IntervalAlgorithm(HasIntervals, CheckedAlgorithm):
+    """Saves the closed-form values with the model, so that a loaded one needs no buffer."""
+
+    def _attachments(self) -> dict[str, Callable[[], Any]]:
+        return super()._attachments() | {"intervals": self._intervals_state}
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_solved"]
+
+    @classmethod
+    def load(cls: type[SelfIntervals], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfIntervals:
+        """Load a model, with the arguments of SB3's ``load``."""
+        model = super().load(path, *args, **kwargs)
+        if (content := saving.read_member(path, "intervals.pt")) is not None:
+            model._load_intervals(th.load(io.BytesIO(content), weights_only=True))
+        return model
+
+
+class EnsembleAlgorithm(EnsemblePredictor, IntervalAlgorithm):
     """Saves and loads a DQN's ensemble with the model."""
 
     settings: EnsembleSettings
@@ -44,20 +62,13 @@ class EnsembleAlgorithm(EnsemblePredictor, CheckedAlgorithm):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "ensemble"]
 
-    def save(self, path: saving.ModelPath, exclude: Any = None, include: Any = None) -> None:
-        """Save the model, as in SB3, with its ensemble unless ``exclude`` has ``"ensemble"``."""
-        exclude, content = list(exclude or ()), io.BytesIO()
-        super().save(content, exclude, [name for name in include or () if name != "ensemble"])
-        if "ensemble" not in exclude:
-            with zipfile.ZipFile(content, "a") as archive, archive.open(MEMBER_NAME, "w", force_zip64=True) as file:
-                th.save(self.ensemble.state_dict(), file)
-        with saving.replacing(path, "zip") as target:
-            target.write(content.getbuffer())
+    def _attachments(self) -> dict[str, Callable[[], Any]]:
+        return super()._attachments() | {"ensemble": self.ensemble.state_dict}
 
     @classmethod
     def load(cls: type[SelfEnsemble], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfEnsemble:
         """Load a model and its ensemble, with the arguments of SB3's ``load``."""
         model = super().load(path, *args, **kwargs)
-        if model.ensemble.size and (content := saving.read_member(path, MEMBER_NAME, _REMEDY)) is not None:
-            model.ensemble.load_state_dict(read_state(io.BytesIO(content), f"The saved model's {MEMBER_NAME}", _REMEDY))
+        if model.ensemble.size and (content := saving.read_member(path, "ensemble.pt", _REMEDY)) is not None:
+            model.ensemble.load_state_dict(read_state(io.BytesIO(content), "The saved model's ensemble.pt", _REMEDY))
         return model

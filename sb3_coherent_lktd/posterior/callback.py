@@ -10,6 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from torch.utils.hooks import RemovableHandle
 
 from sb3_coherent_lktd.common import saving
+from sb3_coherent_lktd.posterior.critics import ChoiceCritic
 from sb3_coherent_lktd.posterior.ensemble import Ensemble, EnsembleSettings, read_state
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
 
@@ -44,6 +45,10 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
     def _owner(self) -> Any:
         return self.model
 
+    def _critic(self) -> ChoiceCritic | None:
+        optimizer = self._owner.policy.optimizer
+        return ChoiceCritic(self.model) if getattr(optimizer, "has_default_temperature", False) else None
+
     def _init_callback(self) -> None:
         if not isinstance(self.model, DQN):
             raise ValueError(f"QEnsembleCallback needs a DQN, but got {type(self.model).__name__}.")
@@ -60,7 +65,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
     def _on_rollout_start(self) -> None:
         self._unhook("step")
         if time.monotonic() >= self._next_save:
-            self._save_progress()
+            self._save_progress(solve=False)  # A solve once a minute would take a tenth of the time.
 
     def _on_step(self) -> bool:
         return True
@@ -78,9 +83,9 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         if self.model.start_time == self._run:
             self.ensemble.record_update(optimizer)
 
-    def _save_progress(self) -> None:
+    def _save_progress(self, solve: bool = True) -> None:
         if self.save_path and self.ensemble and self.model.start_time == self._run:
-            self.save(self.save_path)
+            self._write(self.save_path, solve)
             self._next_save = time.monotonic() + SAVE_INTERVAL
 
     def _unhook(self, *names: str) -> None:
@@ -91,8 +96,12 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         """Write the ensemble to a file of its own, since a stock model's zip has no place for it. The suffix is ``.pt``."""
         if not hasattr(self, "ensemble"):
             raise ValueError("There is no ensemble yet. Pass this callback to `learn` first.")
+        self._write(path, solve=True)
+
+    def _write(self, path: saving.ModelPath, solve: bool) -> None:
+        state = self.ensemble.state_dict() | {"intervals": self._intervals_state() if solve else None}
         with saving.replacing(path, "pt") as file:
-            th.save(self.ensemble.state_dict(), file)  # type: ignore[arg-type]
+            th.save(state, file)  # type: ignore[arg-type]
 
     @classmethod
     def load(cls, path: saving.ModelPath, model: DQN, **kwargs: Any) -> "QEnsembleCallback":
@@ -105,4 +114,6 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         callback = cls(**{"ensemble_size": state["size"], "ensemble_interval": state["interval"]} | kwargs)
         callback.init_callback(model)
         callback.ensemble.load_state_dict(state)
+        if state.get("intervals"):
+            callback._load_intervals(state["intervals"])
         return callback

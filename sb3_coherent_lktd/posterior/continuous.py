@@ -1,6 +1,7 @@
 """Intervals for the values of Box actions."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_coherent_lktd.common import checks, replay
 from sb3_coherent_lktd.posterior import summary
+from sb3_coherent_lktd.posterior.critics import BoxCritic
+from sb3_coherent_lktd.posterior.intervals import HasIntervals
 from sb3_coherent_lktd.posterior.predictor import Observation, read_observation
 
 #: By how much of half their range actions may be rounded past their bounds
@@ -18,22 +21,21 @@ _ROUNDING = 1e-4
 _CHUNK = 1024
 
 
-class BoxPredictor:
+class BoxPredictor(HasIntervals):
     """Adds ``predict_q`` to a model with a deterministic actor and an ensemble of critics."""
 
     policy: Any
     action_space: Any
 
-    @property
-    def _owner(self) -> Any:
-        return self
+    def _critic(self) -> BoxCritic:
+        return BoxCritic(self, self.policy.critic)
 
     def predict_q(
         self, observation: Observation, actions: ArrayLike | None = None, level: float = 0.95, *, raw: bool = False
     ) -> summary.QPosterior:
         """Return the Q-values' mean, standard deviation, interval and samples, with one value for each row.
 
-        ``votes`` is the share of members that prefer the action to the policy's own, and ``regret`` its expected loss.
+        ``votes`` is the share of the samples that prefer the action to the policy's own, and ``regret`` its expected loss.
 
         :param observation: One or a batch, as for ``predict``.
         :param actions: One or a batch, in the environment's units. By default the policy's own. One observation serves for
@@ -42,16 +44,20 @@ class BoxPredictor:
         :param raw: Whether to apply the model's ``VecNormalize`` first.
         """
         level, (observations, batched) = checks.between(0, 1)("level", level), read_observation(self, observation, raw)
-        own = self._own_actions(observations)
-        given = theirs = self._action_values(observations, own)
+        own, solved = self._own_actions(observations), self._closed_form()
+        evaluate = functools.partial(solved.of_actions, self._critic()) if solved else self._action_values
+        given = theirs = evaluate(observations, own)
         if actions is not None:
             scaled, many = self._scaled(actions, len(own))
             size, batched = len(scaled) if len(own) == 1 else len(own), batched or many
             observations = replay.each(lambda part: part.expand(size, *part.shape[1:]), observations)
-            given = self._action_values(observations, th.as_tensor(scaled).to(own).expand(size, -1))
+            given = evaluate(observations, th.as_tensor(scaled).to(own).expand(size, -1))
         samples = np.stack(np.broadcast_arrays(given, theirs), -1)
-        q = summary.summarize(samples if batched else samples[:, 0], level, independent=True)
+        q = summary.summarize(samples if batched else samples[:, 0], level, independent=True, bounds=self._bounds())
         return dataclasses.replace(q, **{name: value[..., 0] for name, value in vars(q).items() if np.ndim(value)})
+
+    def _bounds(self) -> tuple[float, float]:
+        return solved.bounds if (solved := self._closed_form()) else summary.UNBOUNDED
 
     def _action_values(self, observations: PyTorchObs, actions: th.Tensor) -> np.ndarray:
         """Return (members, batch), for (batch, dimensions) actions in [-1, 1]."""
@@ -102,4 +108,4 @@ class ActionSweep:
             actions[:, self.dimension] = value
             shaped = actions.reshape(-1, *self._owner.action_space.shape)
             samples.append(self._owner.predict_q(observation, shaped, level, raw=raw).samples)
-        return summary.summarize(np.stack(samples, -1), level, independent=True)
+        return summary.summarize(np.stack(samples, -1), level, independent=True, bounds=self._owner._bounds())

@@ -2,10 +2,8 @@
 
 import contextlib
 import math
-import threading
 import warnings
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -16,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sb3_coherent_lktd.common import checks, replay, saving
-from sb3_coherent_lktd.common.calls import Substituting
+from sb3_coherent_lktd.common.calls import Substituting, evaluating
 from sb3_coherent_lktd.common.settings import Settings, setting
 
 DEFAULT_BYTES, DEFAULT_MAX_SIZE = 32 * 2**20, 1000
@@ -28,7 +26,6 @@ ENOUGH_MEMBERS = 40
 
 # Most pairs of a member and an observation, and most numbers in those observations or members, in one evaluation
 _MAX_PAIRS, _MAX_NUMBERS = 2**14, 2**21
-_MODE_LOCK = threading.RLock()
 
 
 @dataclass
@@ -115,7 +112,7 @@ class Ensemble:
         pairs = max(min(_MAX_PAIRS, _MAX_NUMBERS // features), 1)
         rows = max(min(batch, pairs), 1)
         together = max(min(pairs // rows, _MAX_NUMBERS // len(members[0])), 1)
-        with _evaluating(self.network):
+        with evaluating(self.network):
             result = np.empty(
                 (len(members), batch, self.network(replay.rows(observations, slice(1))).shape[1]), dtype=np.float32
             )
@@ -157,15 +154,3 @@ def read_state(file: IO[bytes], name: object, remedy: str) -> dict[str, Any]:
         raise ValueError(f"{name} is not a file that QEnsembleCallback has saved. {remedy}")
     saving.check_version(state["format_version"])
     return state
-
-
-@contextlib.contextmanager
-def _evaluating(network: nn.Module) -> Iterator[None]:
-    with _MODE_LOCK:
-        training = network.training
-        try:
-            network.train(False)
-            yield
-        finally:
-            if training:
-                network.train(True)

@@ -6,42 +6,51 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_coherent_lktd.common import checks, choices
+from sb3_coherent_lktd.common import checks, choices, replay
+from sb3_coherent_lktd.common.algorithm import CheckedAlgorithm
 from sb3_coherent_lktd.common.masks import read_masks
 from sb3_coherent_lktd.posterior import summary
+from sb3_coherent_lktd.posterior.critics import ChoiceCritic
 from sb3_coherent_lktd.posterior.ensemble import Ensemble
+from sb3_coherent_lktd.posterior.intervals import HasIntervals
 
 Observation = np.ndarray | dict[str, np.ndarray]
 
 
-class EnsemblePredictor:
+class EnsemblePredictor(HasIntervals):
     """Adds ``predict_q`` and ``ensemble_policy`` to a class that has the ensemble of a DQN."""
 
     ensemble: Ensemble
     #: Whether the members are independent, and not the states of one chain
     _independent_members = False
 
-    @property
-    def _owner(self) -> Any:
-        return self
+    def _critic(self) -> ChoiceCritic | None:
+        return ChoiceCritic(self._owner)
 
     def predict_q(
         self, observation: Observation, level: float = 0.95, *, raw: bool = False, action_masks: np.ndarray | None = None
     ) -> summary.QPosterior:
-        """Return the Q-values' mean, standard deviation, credible interval, vote shares, regret and samples.
+        """Return the Q-values' mean, standard deviation, interval, vote shares, regret and samples.
 
-        A ``PosteriorWarning`` says when the samples are no posterior or too few for the level, or the chain still drifts.
+        They are solved for on the replay buffer, which takes some seconds in the first call after training. With a
+        ``temperature`` of the user's own they are LKTD's samples, and a ``PosteriorWarning`` says when those are unreliable.
 
         :param observation: One or a batch, as for ``predict``.
         :param level: The probability in the interval.
         :param raw: Whether to apply the model's ``VecNormalize`` first.
         :param action_masks: True for the actions that are allowed. The others are worth minus infinity.
         """
-        level, samples = checks.between(0, 1)("level", level), self._q_samples(observation, raw, action_masks)
+        level, (tensor, batched) = checks.between(0, 1)("level", level), self._read(observation, raw)
         sizes = choices.choice_sizes(self._owner.action_space)
-        masks = None if action_masks is None else read_masks(action_masks, samples.shape[1:], sizes)
-        result = summary.summarize(samples, level, masks, self._independent_members, sizes)
-        if not self._independent_members:
+        masks = None if action_masks is None else read_masks(action_masks, (replay.length(tensor), sum(sizes)), sizes)
+        if (solved := self._closed_form()) and (critic := self._critic()):
+            samples, independent, bounds = solved.of_options(critic, tensor, masks), True, solved.bounds
+        else:
+            samples, independent, bounds = self._member_values(tensor, masks), self._independent_members, summary.UNBOUNDED
+        if not batched:
+            samples, masks = samples[:, 0], None if masks is None else masks[0]
+        result = summary.summarize(samples, level, masks, independent, sizes, bounds)
+        if not independent:
             summary.warn_if_unreliable(result, stacklevel=2, misfit=self.ensemble.misfit)
         return result
 
@@ -60,10 +69,14 @@ class EnsemblePredictor:
             raise ValueError(f"The ensemble has no members. {remedy or 'Train with an `ensemble_size` above 0'}.")
         return self.ensemble.outputs(observations, spaces.flatdim(self._owner.observation_space))
 
-    def _q_samples(self, observation: Any, raw: bool = False, action_masks: Any = None) -> np.ndarray:
+    def _read(self, observation: Any, raw: bool) -> tuple[PyTorchObs, bool]:
         if not (self._independent_members or hasattr(self, "ensemble")):
             raise ValueError("There is no ensemble yet. Pass this callback to `learn` first.")
-        tensor, batched = read_observation(self._owner, observation, raw)
+        return read_observation(self._owner, observation, raw)
+
+    def _q_samples(self, observation: Any, raw: bool = False, action_masks: Any = None) -> np.ndarray:
+        """Return the networks' own values."""
+        tensor, batched = self._read(observation, raw)
         samples = self._member_values(tensor, action_masks)
         return samples if batched else samples[:, 0]
 
@@ -75,6 +88,8 @@ def read_observation(model: Any, observation: Any, raw: bool) -> tuple[PyTorchOb
     """
     if isinstance(observation, tuple) and isinstance(observation[-1], dict):
         raise ValueError("This looks like the (observation, info) pair that `reset` returns. Pass the observation alone.")
+    if isinstance(model, CheckedAlgorithm):
+        observation = model._encoded(observation)
     if checks.flag("raw", raw):
         if (normalizer := model.get_vec_normalize_env()) is None:
             raise ValueError(

@@ -14,6 +14,7 @@ MAX_SPLIT_RHAT = 1.25
 #: The TD errors over σ, above which the sampler's model of them is wrong. A swap's defaults and Huber loss allow at most 5.
 MAX_MISFIT = 4
 
+UNBOUNDED = -math.inf, math.inf
 _DIAGNOSED_OBSERVATIONS = 128
 _MAX_NUMBERS = 2**21
 
@@ -64,12 +65,14 @@ def summarize(
     masks: np.ndarray | None = None,
     independent: bool = False,
     sizes: list[int] | None = None,
+    bounds: tuple[float, float] = UNBOUNDED,
 ) -> QPosterior:
     """Summarize samples of shape (members, batch, actions) or (members, actions), a few observations at a time.
 
     :param masks: In the shape of one member. A forbidden action is worth minus infinity.
     :param independent: Whether the members are independent, and not the states of one chain.
     :param sizes: The options in each dimension of the action, if it has several. Each has its own votes and regrets.
+    :param bounds: What the values are known to lie within.
     """
     batched = samples.reshape(len(samples), -1, samples.shape[-1])
     allowed = np.broadcast_to(True if masks is None else masks, samples.shape[1:]).reshape(batched.shape[1:])
@@ -78,7 +81,9 @@ def summarize(
     for start in range(0, batched.shape[1], rows):
         part, span = batched[:, start : start + rows].astype(np.float64), slice(start, start + rows)
         masked = np.where(allowed[span], part, -np.inf)
-        fields[:3, span] = np.where(allowed[span], [part.mean(0), *interval(part, level, independent)], -np.inf)
+        fields[:3, span] = np.where(
+            allowed[span], np.clip([part.mean(0), *interval(part, level, independent)], *bounds), -np.inf
+        )
         fields[3, span] = part.std(0, ddof=int(independent)) * allowed[span]
         for options in choices.spans(sizes or [samples.shape[-1]]):
             rivals = masked[..., options]

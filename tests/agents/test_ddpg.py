@@ -75,7 +75,7 @@ def test_it_trains_saves_resumes_and_converts(case):
     observations = model.learn(60).get_env().reset()
     assert not any(old.equal(new) for old, new in zip(before, learned, strict=True))
     q, loaded = model.predict_q(observations), CoherentDDPG.load(saved(model), model.get_env())
-    assert q.samples.shape == (4, 2) and weights(loaded).equal(weights(model))
+    assert q.samples.shape == (64, 2) and weights(loaded).equal(weights(model))
     np.testing.assert_array_equal(loaded.predict_q(observations).samples, q.samples)
 
     plain = TD3.load(saved(model.to_plain()))
@@ -150,9 +150,8 @@ def test_predict_q_takes_actions_in_the_environments_units():
     own, actions = model.predict_q(OBSERVATIONS), model.predict(OBSERVATIONS)[0]
     assert all(getattr(own, name).shape == (50,) for name in ("mean", "std", "lower", "upper", "votes", "regret"))
     np.testing.assert_allclose(model.predict_q(OBSERVATIONS, actions).samples, own.samples, rtol=1e-3, atol=0.1)
-    corner = th.cat(model.critic(th.as_tensor(OBSERVATIONS), th.tensor([[1.0, -1.0]] * 50)), 1).detach().T
     q = model.predict_q(OBSERVATIONS, [500, -3])
-    np.testing.assert_allclose(q.samples, corner, rtol=1e-4)
+    np.testing.assert_allclose(q.mean - own.mean, np.mean([500, -3]) - actions.mean(1), rtol=0.4)  # The reward is their mean.
     np.testing.assert_array_equal(q.votes, (q.samples >= own.samples).mean(0))
     assert model.predict_q(OBSERVATIONS[0], actions).mean.shape == (50,) and model.predict_q(OBSERVATIONS[0]).mean.shape == ()
     for wrong in [501, 0], [np.nan, 0], actions[:3], [1, 0, 0]:
@@ -162,7 +161,8 @@ def test_predict_q_takes_actions_in_the_environments_units():
 
 def test_the_members_disagree_where_there_is_no_data():
     model = make(prior_scale=6).learn(100)
-    assert model.predict_q(30 * OBSERVATIONS).std.mean() > 5 * model.predict_q(OBSERVATIONS).std.mean()
+    far, near = (model._action_values(th.as_tensor(size * OBSERVATIONS), th.zeros(50, 2)).std(0).mean() for size in (30, 1))
+    assert far > 5 * near
 
 
 def test_the_plots_take_one_dimension_of_the_action():

@@ -52,11 +52,12 @@ def test_it_trains_saves_resumes_and_converts(case):
     assert not any(old.equal(new) for old, new in zip(before, learned, strict=True))
     q, loaded = model.predict_q(observations), CoherentDQN.load(saved(model), model.get_env())
     np.testing.assert_array_equal(loaded.predict_q(observations).samples, q.samples)
-    assert q.samples.shape == (4, 2, 3) and loaded.policy.learner.updates == model.policy.learner.updates
-    np.testing.assert_array_equal(model.predict(observations, deterministic=True)[0], q.mean.argmax(1))
+    assert q.samples.shape == (64, 2, 3) and loaded.policy.learner.updates == model.policy.learner.updates
+    mean = model._q_samples(observations).mean(0)
+    np.testing.assert_array_equal(model.predict(observations, deterministic=True)[0], mean.argmax(1))
     plain = DQN.load(saved(model.to_plain()))
     plain.policy.eval()
-    np.testing.assert_allclose(plain.q_net(plain.policy.obs_to_tensor(observations)[0]).detach(), q.mean, atol=1e-2, rtol=1e-3)
+    np.testing.assert_allclose(plain.q_net(plain.policy.obs_to_tensor(observations)[0]).detach(), mean, atol=1e-2, rtol=1e-3)
     assert loaded.learn(40)._n_updates > model._n_updates
 
 
@@ -105,7 +106,7 @@ def test_the_units_of_rewards_and_observations_do_not_matter():
 
 def test_state_carries_the_member():
     model = make().learn(40)
-    samples, (actions, state) = model.predict_q(OBSERVATIONS).samples, model.predict(OBSERVATIONS)
+    samples, (actions, state) = model._q_samples(OBSERVATIONS), model.predict(OBSERVATIONS)
     np.testing.assert_array_equal(actions, samples[state[0], range(50)].argmax(1))
     starts = np.arange(50) < 25
     changed = model.predict(OBSERVATIONS, state, starts)[1][0] != state[0]
@@ -123,7 +124,9 @@ def test_an_environment_keeps_its_member_for_an_episode():
 
 def test_the_interval_is_students():
     q = make().learn(40).predict_q(OBSERVATIONS, level=0.9)
-    np.testing.assert_allclose(q.upper - q.mean, stats.t.ppf(0.95, 3) * q.samples.std(0, ddof=1) * 1.25**0.5, rtol=1e-3)
+    np.testing.assert_allclose(
+        q.mean - q.lower, stats.t.ppf(0.95, 63) * q.samples.std(0, ddof=1) * (65 / 64) ** 0.5, rtol=1e-3
+    )
     np.testing.assert_allclose(q.regret, q.samples.max(2).mean(0)[:, None] - q.mean, atol=1e-4)
 
 
@@ -216,9 +219,6 @@ class TestEveryClass:
                 assert masks[range(50), actor.predict(OBSERVATIONS, deterministic=deterministic, action_masks=masks)[0]].all()
         q = model.predict_q(OBSERVATIONS, action_masks=masks)
         assert np.isneginf(q.upper[~masks]).all() and not q.votes[~masks].any() and np.isfinite(q.regret[masks]).all()
-        np.testing.assert_array_equal(
-            model.ensemble_policy("lower").predict(OBSERVATIONS, action_masks=masks)[0], q.lower.argmax(1)
-        )
         with pytest.raises(ValueError, match="allows no action"):
             model.predict(OBSERVATIONS[0], action_masks=[0, 0, 0])
 
@@ -250,4 +250,4 @@ def test_a_warm_start_through_the_q_network_lasts():
     trained.q_net.q_net.layers()[-1][1].data += 50  # Nothing but the warm start could give such values.
     fresh.q_net.load_state_dict(trained.q_net.state_dict())
     assert fresh.learn(21)._n_updates == 1
-    np.testing.assert_allclose(fresh.predict_q(observations).mean, trained.predict_q(observations).mean, rtol=0.2)
+    np.testing.assert_allclose(*(model._q_samples(observations).mean(0) for model in (fresh, trained)), rtol=0.2)

@@ -14,7 +14,7 @@ import sb3_coherent_lktd
 from sb3_coherent_lktd import CoherentDQN, CoherentDQNCnnPolicy, QEnsembleCallback
 from sb3_coherent_lktd.agents.q_network import EnsembleQNetwork
 from sb3_coherent_lktd.critic.learner import Learner
-from sb3_coherent_lktd.critic.settings import EnsembleSettings
+from sb3_coherent_lktd.critic.settings import MemberSettings
 from tests.helpers import ToyEnv, weights
 from tests.lktd.helpers import discrete_env
 
@@ -63,7 +63,7 @@ def test_coherent_dqn_keeps_what_it_had_learned_about_its_task():
     ("module", "name", "now"),
     [
         ("policies", "CoherentDQNCnnPolicy", CoherentDQNCnnPolicy),
-        ("settings", "ChainSettings", EnsembleSettings),  # in a policy that was saved alone
+        ("settings", "ChainSettings", MemberSettings),  # in a policy that was saved alone
         ("learner", "Learner", Learner),  # these two as the bases of a user's classes
         ("network", "ChainNetwork", EnsembleQNetwork),
     ],

@@ -67,16 +67,13 @@ def test_the_step_is_the_dense_one_or_the_mean_of_its_parts(count, activation):
             np.testing.assert_allclose(change(old[index], new[index]), 0.5 * mean, atol=1e-3)
 
 
-def test_the_behaviour_model_descends_on_the_cross_entropy():
-    encoding, inputs, actions = OutputPerDimension([2, 3]), th.randn(7, 4), th.randint(2, (7, 2))
-    model = BehaviourModel(4, encoding, CONFIG)
-    model.logits.layers()[-1][0].data.normal_()
-    twin = copy.deepcopy(model.logits)
-    model.learn(inputs, encoding.directions(actions, inputs))
-    parts = zip(twin(inputs)[0].split([2, 3], 1), actions.T, strict=True)
-    (sum(nn.functional.cross_entropy(*part) for part in parts) / 2).backward()
-    th.optim.SGD(twin.parameters(), CONFIG.behaviour_step_size).step()
-    th.testing.assert_close(model.logits.state_dict(), twin.state_dict())
+def test_the_behaviour_model_finds_the_chances_of_each_dimension():
+    inputs, model = th.eye(2).repeat(1000, 1), BehaviourModel(2, OutputPerDimension([2, 3]), CONFIG)
+    chances = th.tensor([[0.9, 0.1, 0.2, 0.2, 0.6], [0.3, 0.7, 0.8, 0.1, 0.1]])
+    inputs = inputs[th.randperm(len(inputs))]
+    model.learn(inputs, th.cat([part.multinomial(1) for part in (inputs @ chances).split([2, 3], 1)], 1), 200)
+    found = th.cat([part.softmax(1) for part in model.logits(th.eye(2))[0].split([2, 3], 1)], 1)
+    th.testing.assert_close(found, chances, atol=0.06, rtol=0)
 
 
 @pytest.mark.parametrize("offline", [False, True])

@@ -1,7 +1,6 @@
 """The TD rules, exploration and logs of both classes."""
 
 import inspect
-import re
 
 import numpy as np
 import pytest
@@ -140,15 +139,13 @@ def test_observations_of_size_1e4_leave_everything_finite(algo):
 
 
 @pytest.mark.parametrize(
-    ("scale", "arguments", "advice"),
-    [(1, {}, None), (300, {}, r"too small.*`=1\d,"), (300, {"td_error_std": 0.5}, None), (1e-3, {}, "too large")],
+    ("scale", "arguments", "low", "high"),
+    [(1, {}, 0.5, 0.5), (300, {}, 10, 20), (300, {"td_error_std": 0.5}, 0.5, 0.5), (1e-3, {}, 0.003, 0.08)],
 )
-def test_one_warning_leads_from_the_default_td_error_std_to_one_for_the_rewards_scale(scale, arguments, advice, recwarn):
+def test_the_default_td_error_std_follows_the_rewards_scale(scale, arguments, low, high):
     env = TransformReward(discrete_env(), lambda reward: scale * np.random.normal())
-    make(LKTDDQN, env, gamma=0, train_freq=20, gradient_steps=2000 if scale < 1 else 100, **arguments).learn(
-        20 if scale < 1 else 40
-    )
-    assert [bool(re.search(advice, str(warning.message))) for warning in recwarn] == ([True] if advice else [])
+    model = make(LKTDDQN, env, gamma=0, train_freq=20, gradient_steps=2000 if scale < 1 else 100, **arguments)
+    assert low <= model.learn(20 if scale < 1 else 40).td_error_std <= high
 
 
 def test_q_learning_takes_her():

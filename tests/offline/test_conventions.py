@@ -79,7 +79,7 @@ def test_a_callbacks_policy_gets_normalized_observations():
     log, policy = read(model.replay_buffer), callback.ensemble_policy()
     expected = policy.predict(env.normalize_obs(log.observations))[0]
     assert (expected != policy.predict(log.observations)[0]).any()
-    np.testing.assert_array_equal(queries.policy_actions(policy, log, log.observations, None), expected)
+    np.testing.assert_array_equal(queries.policy_actions(policy, log, log.observations, None)[:, 0], expected)
 
 
 def test_evaluations_get_the_statistics_of_several_environments():

@@ -22,7 +22,7 @@ def test_a_model_gets_normalized_observations():
     model = make(env).learn(60)
     logged = read(model.replay_buffer)
     expected = model.predict(env.normalize_obs(logged.observations), deterministic=True)[0]
-    np.testing.assert_array_equal(queries.policy_actions(model, logged, logged.observations, None), expected)
+    np.testing.assert_array_equal(queries.policy_actions(model, logged, logged.observations, None)[:, 0], expected)
 
 
 @pytest.mark.parametrize("space", [spaces.Box(0, 255, (8, 8, 3), np.uint8), spaces.MultiDiscrete([3, 4])])

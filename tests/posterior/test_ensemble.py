@@ -19,17 +19,18 @@ from tests.lktd.helpers import discrete_env, discrete_envs, make
 
 pytestmark = pytest.mark.filterwarnings("ignore::sb3_coherent_lktd.PosteriorWarning", "ignore:LKTD needs one backward")
 DATA = Path(__file__).parents[1] / "data"
+WARM = {"temperature": 1e-3}
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
 
 class Run:
-    """A model with one update for each step after the 8th, and whatever holds its ensemble."""
+    """A model with one update for each step after the 8th, and what holds its ensemble. It has its own temperature."""
 
     def __init__(self, cls, size=4, interval=3, **kwargs):
         own = {"ensemble_size": size, "ensemble_interval": interval}
         if cls is DQN:
-            kwargs["policy_kwargs"] = {"optimizer_class": LKTD} | kwargs.get("policy_kwargs", {})
-        self.model = make(cls, train_freq=1, **kwargs, **({} if cls is DQN else own))
+            kwargs["policy_kwargs"] = {"optimizer_class": LKTD, "optimizer_kwargs": WARM} | kwargs.get("policy_kwargs", {})
+        self.model = make(cls, train_freq=1, **kwargs, **({} if cls is DQN else own | WARM))
         self.source = QEnsembleCallback(**own) if cls is DQN else self.model
 
     def learn(self, steps, *callbacks):

@@ -1,0 +1,50 @@
+"""An actor that learns from a log, and keeps to the actions that the log can speak of."""
+
+import math
+
+import torch as th
+from torch import Tensor
+
+from sb3_coherent_lktd.agents.actor import action_slopes
+from sb3_coherent_lktd.critic import cloning
+from sb3_coherent_lktd.critic.behaviour import spread
+from sb3_coherent_lktd.critic.config import ActorCriticConfig
+from sb3_coherent_lktd.critic.network import Members
+from sb3_coherent_lktd.critic.perceptrons import Perceptrons
+
+#: The lengths of the steps of a search for better actions, as shares of how far it may go
+_STEPS = 0.5, 0.5, 0.25, 0.25, 0.12
+_TINY = 1e-9
+
+
+def squared_error(outputs: Tensor, actions: Tensor) -> Tensor:
+    return (outputs.tanh() - actions).square().mean()
+
+
+@th.no_grad()
+def scatter(clone: Perceptrons, states: Tensor, actions: Tensor) -> Tensor:
+    """Return (dimensions,): the standard deviation of the logged actions around a clone's, on rows that it has not seen."""
+    return (clone(states[:: cloning.HELD_OUT])[0].tanh() - actions[:: cloning.HELD_OUT]).square().mean(0).sqrt()
+
+
+@th.no_grad()
+def safe_actions(critic: Members, states: Tensor, usual: Tensor, stds: Tensor, config: ActorCriticConfig) -> Tensor:
+    """Climb the critic from the usual actions, within the logged ones' scatter, for as long as the gain is clear.
+
+    So a log with no variety gives its own controller back, and a random one leaves the actor free.
+    """
+
+    def values(actions: Tensor) -> Tensor:
+        return critic.outputs(critic.encoding.encode(states, actions)[0])[..., 0]
+
+    radius, before = config.reach * (math.sqrt(len(stds)) + 1), values(usual)
+    best, offsets, bound = usual, th.zeros_like(usual), usual.new_zeros(len(usual))
+    for length in _STEPS:
+        slopes = action_slopes(critic, states, best, 0.0) * stds
+        tried = (offsets + length * radius * th.nn.functional.normalize(slopes, eps=1e-30)).renorm(2, 0, radius)
+        actions = (usual + tried * stds).clamp(-1, 1)
+        leads = values(actions) - before
+        lower = leads.mean(0) - config.proof * spread(leads)
+        best, bound = th.where((lower > bound)[:, None], actions, best), lower.maximum(bound)
+        offsets = (best - usual) / (stds + _TINY)
+    return best

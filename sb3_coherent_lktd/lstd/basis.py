@@ -1,0 +1,120 @@
+"""The functions that Q is a sum of, and the random ones that show what such a sum can miss."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+from torch import Tensor
+
+from sb3_coherent_lktd.lstd.kernel import Scales, fourier_features, matern
+
+#: The random Fourier features that a draw from the prior is made of
+PROBES = 384
+#: Added to the kernel's diagonal, since centres may all but coincide
+_JITTER = 1e-5
+
+
+class Points(NamedTuple):
+    """States, each with an action or with a distribution of them."""
+
+    #: (n, features)
+    states: Tensor
+    #: (n, draws, coordinates). A Discrete action is one draw that holds each option's probability.
+    actions: Tensor
+    #: (n, 1), a critic's values there, or (n, 0) if there is no critic
+    guesses: Tensor
+
+
+@dataclass
+class Basis:
+    """A kernel at each of some centres (Nyström's method), and then the critic's values and a constant.
+
+    Every function is a state's part times an action's part, so all options of a state cost about as much as one.
+    """
+
+    state_scales: Tensor
+    action_scales: Tensor
+    #: (centres, features) and (centres, coordinates), scaled
+    state_centres: Tensor
+    action_centres: Tensor
+    #: (features + 2, probes): the frequencies, phases and sizes
+    state_waves: Tensor
+    #: (coordinates + 1, probes): the frequencies and phases
+    action_waves: Tensor
+    discrete: bool
+
+    @classmethod
+    def around(cls, states: Tensor, actions: Tensor, counts: Tensor, scales: Scales, size: int, discrete: bool) -> "Basis":
+        """Take up to ``size`` centres from some distinct pairs, which occur ``counts`` times."""
+        states, actions, generator = states * scales.states, actions * scales.actions, th.Generator().manual_seed(0)
+        chosen = _spread_out(th.cat([states, actions], 1), counts, size)
+        state_waves = th.vstack(fourier_features(states.shape[1], PROBES, generator))
+        frequencies, phases, sizes = fourier_features(actions.shape[1], PROBES, generator)
+        # The states' sizes are the only weights, so the actions' frequencies are drawn by theirs.
+        drawn = th.multinomial(sizes.square(), PROBES, replacement=True, generator=generator)
+        widths = frequencies.norm(dim=0)[drawn] * th.nn.functional.normalize(
+            th.randn(frequencies.shape, generator=generator), dim=0
+        )
+        return cls(*scales, states[chosen], actions[chosen], state_waves, th.vstack([widths, phases]), discrete)
+
+    def __len__(self) -> int:
+        return len(self.state_centres)
+
+    def precision(self) -> Tensor:
+        """Return the prior precision of the kernels' weights, for a prior variance of 1."""
+        gram = matern(self.state_centres, self.state_centres) * matern(self.action_centres, self.action_centres)
+        gram.diagonal().add_(_JITTER)
+        return gram
+
+    def state_kernels(self, states: Tensor) -> Tensor:
+        return matern(states * self.state_scales, self.state_centres)
+
+    def action_kernels(self, actions: Tensor) -> Tensor:
+        return self._averaged(lambda scaled: matern(scaled, self.action_centres), actions)
+
+    def state_probes(self, states: Tensor) -> Tensor:
+        waves = self.state_waves
+        return th.addmm(waves[-2], (states * self.state_scales).float(), waves[:-2]).cos_().mul_(waves[-1])
+
+    def action_probes(self, actions: Tensor) -> Tensor:
+        waves = self.action_waves
+        return self._averaged(
+            lambda scaled: th.addmm(waves[-1], scaled.float(), waves[:-1]).cos_().mul_(math.sqrt(2)), actions
+        )
+
+    def features(self, points: Points) -> Tensor:
+        """Return (n, centres + guesses + 1)."""
+        kernels = self.state_kernels(points.states).mul_(self.action_kernels(points.actions))
+        return th.cat([kernels, points.guesses, kernels.new_ones(len(kernels), 1)], 1)
+
+    def probes(self, points: Points) -> Tensor:
+        """Return (n, probes). With standard normal weights they are a draw from the prior."""
+        return self.state_probes(points.states).mul_(self.action_probes(points.actions))
+
+    def _averaged(self, function: Callable[[Tensor], Tensor], actions: Tensor) -> Tensor:
+        if self.discrete:
+            table = function(self.action_scales.diag())
+            return actions[:, 0].to(table) @ table
+        total = function(actions[:, 0] * self.action_scales)
+        for draw in actions.unbind(1)[1:]:
+            total += function(draw * self.action_scales)
+        return total if actions.shape[1] == 1 else total.div_(actions.shape[1])
+
+
+def _spread_out(points: Tensor, counts: Tensor, size: int) -> Tensor:
+    """Choose rows as k-means++ does. The distances are capped, as the kernel's are, so outliers do not take every place."""
+    if len(points) <= size:
+        return th.arange(len(points))
+    rows, rng = points.numpy().astype(np.float32), np.random.default_rng(0)
+    lengths, squares, chosen = np.square(rows).sum(1), np.ones(len(rows)), []
+    for uniform in rng.random(size):
+        totals = (squares * counts.numpy()).cumsum()
+        if not totals[-1] > 0:
+            break
+        chosen.append(index := int(totals.searchsorted(uniform * totals[-1])))
+        np.minimum(squares, (lengths + lengths[index] - 2 * (rows @ rows[index])).clip(0), out=squares)
+        squares[index] = 0
+    return th.tensor(chosen)

@@ -1,0 +1,86 @@
+"""The prior covariance of Q: a Matérn kernel on the states, times one on the actions."""
+
+import math
+from typing import NamedTuple
+
+import torch as th
+from torch import Tensor
+
+#: The factors on a state's and an action's coordinates, before the data has a say. Both have a length near 1.
+_STATE_SCALE, _ACTION_SCALE = 0.7, 0.4
+#: The prior standard deviations of their logarithms: of what a state's or an action's share, and of each one's own part
+_SHARED_STD, _OWN_STD = 1.0, 1.0
+_EVALUATIONS = 20
+#: The span of the mixing variable below, outside which the kernel has a share of 1e-3 or less of its variance
+_MIXTURE = 1e-5, 6.0
+
+
+def matern(first: Tensor, second: Tensor) -> Tensor:
+    """From (n, dimensions) and (m, dimensions) to (n, m), for the smoothness 3/2."""
+    squares = th.addmm(second.square().sum(1), first, second.T, alpha=-2).add_(first.square().sum(1, keepdim=True))
+    if squares.requires_grad:
+        distances = squares.clamp(min=1e-12).mul(3).sqrt()
+        return (1 + distances) * (-distances).exp()
+    distances = squares.clamp_(min=0).mul_(3).sqrt_()
+    decay = distances.neg().exp_()
+    return decay.addcmul_(decay, distances)
+
+
+class Scales(NamedTuple):
+    """The inverse length scale of each coordinate."""
+
+    states: Tensor
+    actions: Tensor
+
+    @classmethod
+    def default(cls, states: int, actions: int) -> "Scales":
+        return cls(th.full((states,), _STATE_SCALE, dtype=th.float64), th.full((actions,), _ACTION_SCALE, dtype=th.float64))
+
+
+@th.enable_grad()
+def fit_scales(states: Tensor, actions: Tensor, targets: Tensor, counts: Tensor) -> Scales:
+    """Return the most probable scales, given (n,) targets that are each the mean of some counts of noisy values.
+
+    A coordinate that does not matter gets a small one (automatic relevance determination).
+    """
+    default = Scales.default(states.shape[1], actions.shape[1])
+    if len(targets) < 3 or not targets.std() > 0:
+        return default
+    targets, shares = (targets - targets.mean()) / targets.std(), counts.min() / counts
+    # Each scale's shared part comes first. The last is the logarithm of the noise's variance, over the signal's.
+    logs = [th.zeros(size, dtype=th.float64, requires_grad=True) for size in (len(default[0]) + 1, len(default[1]) + 1, 1)]
+
+    def scales() -> Scales:
+        parts = zip(default, logs, strict=False)
+        return Scales(*(start * (_SHARED_STD * log[0] + _OWN_STD * log[1:]).clamp(-4, 3).exp() for start, log in parts))
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        scaled = [points * scale for points, scale in zip((states, actions), scales(), strict=True)]
+        noise = (4 * logs[2] - 3).clamp(-14, 8).exp() * shares
+        covariance = matern(scaled[0], scaled[0]) * matern(scaled[1], scaled[1]) + 1 + noise.diag()
+        with th.no_grad():  # The evidence and its gradient, with the signal's variance at its most likely
+            factor = th.linalg.cholesky(covariance)
+            precision = th.cholesky_inverse(factor)
+            weights = precision @ targets
+            misfit = len(targets) / 2 * (targets @ weights).log() + factor.diagonal().log().sum()
+            slope = precision.addr_(weights, weights, alpha=-len(targets) / (targets @ weights).item()) / 2
+        penalty = th.cat(logs).square().sum() / 2
+        ((covariance * slope).sum() + penalty).backward()
+        return misfit + penalty.detach()
+
+    optimizer = th.optim.LBFGS(logs, max_eval=_EVALUATIONS, tolerance_change=1e-2, line_search_fn="strong_wolfe")
+    optimizer.step(loss)
+    return Scales(*(scale.detach() for scale in scales()))
+
+
+def fourier_features(dimensions: int, count: int, generator: th.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    """Return frequencies, phases and sizes, so that the sum of size² cos(xω + b) cos(yω + b) estimates the kernel.
+
+    A Matérn kernel is a mixture of Gaussian ones. Their widths are spaced evenly in the logarithm and weighted, since draws
+    would hold almost none of the narrow ones, which are what a basis leaves out.
+    """
+    mixing = th.linspace(math.log(_MIXTURE[0]), math.log(_MIXTURE[1]), count).exp()
+    weights = mixing**1.5 * (-1.5 * mixing).exp()
+    frequencies = th.randn(dimensions, count, generator=generator) / mixing.sqrt()
+    return frequencies, 2 * math.pi * th.rand(count, generator=generator), (2 * weights / weights.sum()).sqrt()

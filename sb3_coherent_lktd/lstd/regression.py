@@ -1,0 +1,92 @@
+"""The linear algebra of the solve.
+
+With features φ, the policy's next features φ′, discounts d and the prior precision K:
+
+    A = Σ φ (φ − d φ′)ᵀ        W = (Σ φφᵀ + λK)⁻¹        P = (AᵀWA + λK)⁻¹AᵀW        w = P Σ φ r
+
+As λ falls, P becomes LSTD's A⁻¹. Unlike (A + λK)⁻¹ it stays bounded where the policy leaves the data, since w is the
+posterior mean given that the TD errors are uncorrelated with the features.
+"""
+
+import torch as th
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sb3_coherent_lktd.lstd.basis import Basis
+from sb3_coherent_lktd.lstd.steps import CHUNK, Steps
+
+#: The ridges λ that the evidence is computed for. A smaller one would be lost in rounding.
+RIDGES = th.logspace(-6, 7, 79, dtype=th.float64)
+
+
+class Regression:
+    """The sums over the rows, and the ridge regression of any targets on the features."""
+
+    def __init__(self, basis: Basis, steps: Steps) -> None:
+        self.basis, self.steps, self.counts, size = basis, steps, steps.counts(), len(basis)
+        rewards, total = steps.total(steps.rewards), size + steps.guesses.shape[1] + 1
+        self.gram, self.cross, self.moments = (th.zeros(total, *shape, dtype=th.float64) for shape in ((total,), (total,), ()))
+        for span in steps.spans():
+            features = basis.features(steps.here(span))
+            weighted = (features * self.counts[span, None]).T
+            self.gram.addmm_(weighted, features)
+            self.cross.addmm_(weighted, basis.features(steps.next(span)).mul_(steps.discounts[span, None]))
+            self.moments.addmv_(features.T, rewards[span])
+        # The critic's values and the constant have a flat prior. In the new coordinates the kernels' prior is standard
+        # normal, and Σ φφᵀ is diagonal, so that no later product loses precision.
+        self.size, flat = size, self.gram[size:, size:]
+        flat = _whitening(flat + (1e-9 * flat.diagonal() + 1e-30).diag())
+        overlap, whitening = self.gram[:size, size:] @ flat.T, _whitening(basis.precision())
+        eigenvalues, vectors = th.linalg.eigh(whitening @ (self.gram[:size, :size] - overlap @ overlap.T) @ whitening.T)
+        self.eigenvalues, rotation = eigenvalues - 2 * eigenvalues[0].clamp(max=0), vectors.T @ whitening
+        self.transform = th.block_diag(rotation, flat)
+        self.transform[:size, size:] = -rotation @ overlap @ flat
+
+    def gain(self, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Return P, W and (AᵀWA + λK)⁻¹."""
+        transform, flat = self.transform, (0, len(self.transform) - self.size)
+        gram, prior = pad(self.eigenvalues, flat, value=1), pad(th.full_like(self.eigenvalues, ridge), flat, value=1e-12)
+        system = gram.diag() - transform @ self.cross @ transform.T
+        weighted = system.T / (gram + prior)
+        left = th.linalg.solve((weighted @ system).add_(prior.diag()), transform).T
+        return left @ weighted @ transform, (transform.T / (gram + prior)) @ transform, left @ transform
+
+    def follow(self, steps: Steps) -> None:
+        """Take the same steps with other next actions, and correct the sum of d φφ′ᵀ for those that have changed."""
+        basis, old, self.steps = self.basis, self.steps, steps
+        for index in (old.next_actions != steps.next_actions).flatten(1).any(1).nonzero()[:, 0].split(CHUNK):
+            change = basis.features(steps.next(index)) - basis.features(old.next(index))
+            self.cross.addmm_(basis.features(old.here(index)).T, change.mul_((self.counts * old.discounts)[index, None]))
+
+    def draws(self, ridge: float, count: int) -> Tensor:
+        """Return (features, count) draws with the covariance W, less that of the features with a flat prior."""
+        normal = th.randn(self.size, count, generator=th.Generator().manual_seed(0)).double()
+        return self.transform[: self.size].T @ (normal / (self.eigenvalues + ridge).sqrt()[:, None])
+
+    def variances(self, moments: Tensor, targets: Tensor) -> tuple[float, float]:
+        """Return the posterior means of the noise's variance and the prior's, given Σ φy and each row's target y.
+
+        The prior's standard deviation has a flat hyperprior, so the data has to show that it is small.
+        """
+        count, (rotated, flat) = len(targets), (self.transform @ moments).tensor_split([self.size])
+        squares = (self.steps.weights * targets.square()).sum()
+        free = squares - flat @ flat
+        residual = (free - (rotated.square() / (self.eigenvalues + RIDGES[:, None])).sum(1)).clamp(
+            min=1e-13 * squares + 1e-200
+        )
+        noise = residual / max(count - 3, 1)
+        prior = noise / RIDGES
+        evidence = -(max(count - 2, 1) * residual.log() + (self.eigenvalues / RIDGES[:, None]).log1p().sum(1)) / 2
+        # The hyperprior's tail is cut as a half-Cauchy's is, since the data may say nothing of it.
+        chances = (evidence + prior.log() / 2 - (prior / (free / count).clamp(min=1e-200)).log1p()).softmax(0)
+        return (chances @ noise).item(), (chances @ prior.sqrt()).item() ** 2
+
+
+def _whitening(matrix: Tensor) -> Tensor:
+    return th.linalg.solve_triangular(th.linalg.cholesky(matrix), th.eye(len(matrix), dtype=matrix.dtype), upper=False)
+
+
+def feature_sums(basis: Basis, steps: Steps, values: Tensor) -> Tensor:
+    """Return the sum of φ times (steps,) values."""
+    parts = (basis.features(steps.here(index)).T @ values[index] for index in values.nonzero()[:, 0].split(CHUNK))
+    return th.stack([*parts]).sum(0)

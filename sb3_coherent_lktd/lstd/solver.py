@@ -1,0 +1,148 @@
+"""Solve the Bellman equation on a basis, for a given policy or for the best one."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch as th
+from torch import Tensor
+
+from sb3_coherent_lktd.lstd.basis import Basis
+from sb3_coherent_lktd.lstd.kernel import Scales, fit_scales
+from sb3_coherent_lktd.lstd.regression import RIDGES, Regression, feature_sums
+from sb3_coherent_lktd.lstd.steps import Steps
+from sb3_coherent_lktd.lstd.support import Support
+
+#: The centres of the basis, and the pairs that they are chosen from
+CENTRES, CANDIDATES = 640, 5000
+#: A pilot solve, on fewer centres and steps, gives the targets that the kernel's scales are fitted to, at so many pairs.
+PILOT_CENTRES, PILOT_STEPS, PILOT_PAIRS = 192, 6000, 320
+#: Most rounds, of which each refits the prior and improves the policy. They stop when one changes the values by less than
+#: this share of the TD errors.
+ROUNDS, TOLERANCE = 10, 0.03
+#: The solve allows for this many times the variance that the prior most likely has. Its bias adds up over the horizon, and
+#: its noise averages out, so the ridge that is best for one step is too strong.
+UNDERSMOOTHING = 10.0
+#: The regression steps on the Bellman equation before a policy is improved. The solve alone hardly lowers the value of an
+#: action that leads back to its own state, and policy iteration would keep it.
+BACKUPS = 30
+#: The best policy is sought among those that keep to the data: a next value loses so many of the standard deviations that
+#: it has beyond a single row's. Otherwise the values can rise without end past the data's edge.
+CAUTION = 2.0
+_FIRST_RIDGE = 0.01
+_DOUBT_DRAWS = 12
+
+
+class Solution(NamedTuple):
+    basis: Basis
+    #: With the policy that was found, if one was sought
+    steps: Steps
+    weights: Tensor
+    #: As :meth:`Regression.gain` gives them
+    gain: Tensor
+    inverse_gram: Tensor
+    covariance: Tensor
+    #: The standard deviation of the prior
+    prior_std: float
+    #: (steps,): Q, and d times the next value
+    values: Tensor
+    continuations: Tensor
+    support: Support
+    #: (steps,): the chance that the next state and action are outside the data
+    unseen: Tensor
+
+    def errors(self) -> Tensor:
+        """Return each row's TD error."""
+        return self.steps.rewards + (self.continuations - self.values)[self.steps.step_of]
+
+
+def fit_basis(steps: Steps) -> tuple[Basis, Steps]:
+    """Return a basis whose scales suit the values, and the steps, with a pilot solve's policy if the best one is sought."""
+    few = steps.sample(PILOT_STEPS)
+    pilot = solve(_basis(few, Scales.default(steps.states.shape[1], steps.actions.shape[2]), PILOT_CENTRES), few)
+    pairs, first, rows = few.pairs()
+    means = th.bincount(pairs, few.total(few.rewards) + few.counts() * pilot.continuations) / th.bincount(pairs, few.counts())
+    shuffled = th.randperm(len(first), generator=th.Generator().manual_seed(0))
+    chosen = shuffled[rows[shuffled].argsort(descending=True, stable=True)[:PILOT_PAIRS]]
+    points = few.here(first[chosen])
+    targets = means[chosen] - points.guesses @ pilot.weights[len(pilot.basis) : -1]
+    scales = fit_scales(points.states.double(), points.actions[:, 0].double(), targets, rows[chosen])
+    if steps.options is not None:
+        kernels = (pilot.basis.state_kernels(steps.states[steps.successors[span]]) for span in steps.spans())
+        steps = steps.choosing(next_options(pilot.basis, pilot.weights, steps.options, kernels).argmax(1))
+    return _basis(steps, scales, CENTRES), steps
+
+
+def _basis(steps: Steps, scales: Scales, size: int) -> Basis:
+    few = steps.sample(4 * CANDIDATES)
+    _, first, rows = few.pairs()
+    chosen = th.randperm(len(first), generator=th.Generator().manual_seed(0))[: CANDIDATES * size // CENTRES]
+    points = few.here(first[chosen])
+    return Basis.around(points.states, points.actions[:, 0], rows[chosen], scales, size, steps.discrete)
+
+
+def solve(basis: Basis, steps: Steps, rounds: int = ROUNDS) -> Solution:
+    """Return the values of the steps' own policy, or else Q*, by policy iteration from there."""
+    regression, floor, support = Regression(basis, steps), _least_prior_std(steps) ** 2, Support(steps, basis.state_scales)
+    ridge, before, penalties, successors = _FIRST_RIDGE, None, None, steps.states[steps.successors]
+    following = th.cat([basis.state_kernels(successors[span]) for span in steps.spans()])
+    if steps.options is None:
+        for span in steps.spans():
+            following[span] *= basis.action_kernels(steps.next_actions[span])
+    unseen = support.unseen(successors, steps.next_actions) if steps.options is None else support.unseen_options(successors)
+    for remaining in reversed(range(rounds)):
+        gain, inverse_gram, covariance = regression.gain(ridge)
+        weights = gain @ regression.moments
+        if steps.options is None:
+            continuations = following @ weights[: len(basis)] + steps.next_guesses @ weights[len(basis) : -1] + weights[-1]
+        else:
+            continuations = _chosen(steps, next_options(basis, weights, steps.options, [following]))
+        continuations *= steps.discounts
+        moments = regression.moments + regression.cross @ weights
+        noise, prior = regression.variances(moments, steps.rewards + continuations[steps.step_of])
+        if not remaining or (before is not None and (continuations - before).square().mean() <= TOLERANCE**2 * noise):
+            break
+        ridge, before = max(noise / (UNDERSMOOTHING * max(prior, floor)), RIDGES[0].item()), continuations
+        if steps.options is not None:
+            if penalties is None:
+                penalties = _excess_doubt(regression, ridge, following) * CAUTION * noise**0.5 + unseen * steps.return_size()
+            lost = feature_sums(basis, steps, _chosen(steps, penalties) * steps.discounts * regression.counts)
+            cautious = weights - gain @ lost
+            for _ in range(BACKUPS):
+                cautious = inverse_gram @ (regression.moments - lost + regression.cross @ cautious)
+            steps = steps.choosing((next_options(basis, cautious, steps.options, [following]) - penalties).argmax(1))
+            regression.follow(steps)
+    values = th.cat([basis.features(steps.here(span)) @ weights for span in steps.spans()])
+    unseen = unseen if steps.options is None else _chosen(steps, unseen)
+    return Solution(
+        basis, steps, weights, gain, inverse_gram, covariance, max(prior, floor) ** 0.5, values, continuations, support, unseen
+    )
+
+
+def _least_prior_std(steps: Steps) -> float:
+    """Values that are alike wherever the data shows them need not be so elsewhere."""
+    mean, std = steps.rewards.mean().abs().item(), steps.rewards.std(correction=0).item()
+    return min(mean, std) or mean or std or 1.0
+
+
+def next_options(basis: Basis, weights: Tensor, options: Tensor, kernels: Iterable[Tensor]) -> Tensor:
+    """Return (steps, options), the values at some next states, with minus infinity for what is forbidden.
+
+    :param options: As in :class:`Steps`.
+    :param kernels: Those of the states, in parts.
+    """
+    table = (basis.action_kernels(th.eye(options.shape[1])[:, None]) * weights[: len(basis)]).T
+    values = th.cat([part @ table for part in kernels])
+    values += options.nan_to_num(neginf=0) * weights[len(basis) : -1].sum() + weights[-1]
+    return values.masked_fill_(options.isinf(), -th.inf)
+
+
+def _chosen(steps: Steps, scores: Tensor) -> Tensor:
+    return scores.nan_to_num(neginf=0).mul_(steps.next_actions[:, 0]).sum(1)
+
+
+def _excess_doubt(regression: Regression, ridge: float, kernels: Tensor) -> Tensor:
+    """Return (steps, options): a next value's standard deviation over that of the noise, less 1."""
+    draws = regression.draws(ridge, _DOUBT_DRAWS)
+    options = regression.basis.action_kernels(th.eye(regression.steps.next_actions.shape[2])[:, None])
+    stds = [th.addmm(draws[-1], kernels, option[:, None] * draws[: len(option)]).square().mean(1).sqrt() for option in options]
+    return (th.stack(stds, 1) - 1).clamp(min=0)

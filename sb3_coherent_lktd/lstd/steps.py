@@ -1,0 +1,127 @@
+"""Transitions as the solver takes them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch as th
+from torch import Tensor
+
+from sb3_coherent_lktd.common import replay
+from sb3_coherent_lktd.critic.units import horizon
+from sb3_coherent_lktd.lstd.basis import Points
+
+#: The steps whose features are in memory together
+CHUNK = 2048
+#: The share of a sample that is drawn by the size of the rewards
+_BY_REWARD = 0.2
+
+
+def identify(*columns: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Number the distinct rows of some arrays, or of dicts of them. Return each row's number, and the first with each."""
+    keys, rng = np.zeros(replay.length(columns[0]), np.uint64), np.random.default_rng(0)
+    for part in (part for column in columns for part in (column.values() if isinstance(column, dict) else [column])):
+        content = np.ascontiguousarray(part).reshape(len(keys), -1).view(np.uint8)
+        keys += np.einsum("ij,j->i", content, rng.integers(2**64, size=content.shape[1], dtype=np.uint64))
+    numbers = pd.factorize(keys)[0]
+    return numbers, np.unique(numbers, return_index=True)[1]
+
+
+def in_chunks(function: Callable[..., Tensor], *columns: Any, size: int = 256) -> Tensor:
+    """Apply a function to a few rows of some arrays, or of dicts of them, at a time."""
+    starts = range(0, max(replay.length(columns[0]), 1), size)
+    return th.cat([function(*(replay.rows(item, slice(start, start + size)) for item in columns)) for start in starts])
+
+
+def sampling_chances(counts: Tensor, deviations: Tensor, size: int) -> Tensor:
+    """Return each item's chance to be in a sample of about ``size``. One with a rare, large reward is sure to be."""
+    shares = (1 - _BY_REWARD) * counts / counts.sum() + _BY_REWARD * (deviations / deviations.sum()).nan_to_num()
+    return (shares * size).clamp(max=1) if len(counts) > size else th.ones_like(shares)
+
+
+@dataclass
+class Steps:
+    """The distinct transitions, and the logged rows that each stands for. So a finite task costs little at any size."""
+
+    #: (states, features), each once
+    states: Tensor
+    #: Indices into those, (steps,)
+    origins: Tensor
+    successors: Tensor
+    #: As in :class:`Points`: what was done, and what the policy does next
+    actions: Tensor
+    next_actions: Tensor
+    guesses: Tensor
+    next_guesses: Tensor
+    #: γ, or 0 at an episode's real end
+    discounts: Tensor
+    #: (rows,): each one's step, its reward, and its weight, whose mean is 1
+    step_of: Tensor
+    rewards: Tensor
+    weights: Tensor
+    discrete: bool
+    #: If the best policy is sought, (steps, options): the critic's next values, and minus infinity for what is forbidden
+    options: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    def total(self, values: Tensor) -> Tensor:
+        """From (rows,) to the weighted sum for each step."""
+        return th.bincount(self.step_of, values * self.weights, len(self))
+
+    def counts(self) -> Tensor:
+        return self.total(th.ones_like(self.rewards))
+
+    def spans(self) -> Iterator[slice]:
+        return (slice(start, start + CHUNK) for start in range(0, len(self), CHUNK))
+
+    def here(self, index: Any) -> Points:
+        return Points(self.states[self.origins[index]], self.actions[index], self.guesses[index])
+
+    def next(self, index: Any) -> Points:
+        return Points(self.states[self.successors[index]], self.next_actions[index], self.next_guesses[index])
+
+    def choosing(self, choices: Tensor) -> "Steps":
+        """Return the same steps with (steps,) options as the next actions."""
+        assert self.options is not None
+        actions = th.zeros_like(self.next_actions).scatter_(2, choices[:, None, None], 1)
+        guesses = self.options.gather(1, choices[:, None])[:, : self.guesses.shape[1]]
+        return dataclasses.replace(self, next_actions=actions, next_guesses=guesses)
+
+    def sample(self, size: int) -> "Steps":
+        """Return about so many of the steps, with weights that make up for the others."""
+        if len(self) <= size:
+            return self
+        chances = sampling_chances(self.counts(), self.total((self.rewards - self.rewards.median()).abs()), size)
+        kept = th.rand(len(self), generator=th.Generator().manual_seed(size)) < chances
+        names = "origins", "successors", "actions", "next_actions", "guesses", "next_guesses", "discounts", "options"
+        changes: dict[str, Any] = {name: column[kept] for name in names if (column := getattr(self, name)) is not None}
+        rows = kept[self.step_of]
+        step_of, weights = (kept.cumsum(0) - 1)[self.step_of[rows]], (self.weights / chances[self.step_of])[rows]
+        return dataclasses.replace(
+            self, **changes, step_of=step_of, rewards=self.rewards[rows], weights=weights / weights.mean()
+        )
+
+    def pairs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Number the distinct pairs of a state and an action. Return each step's, and each pair's first step and rows."""
+        pairs, first = map(th.as_tensor, identify(self.origins, self.actions))
+        return pairs, first, th.bincount(pairs[self.step_of]).double()
+
+    def return_size(self) -> float:
+        """Return the root mean square that the discounted return would have if the rewards were independent."""
+        mean, square, discount = (
+            (self.weights * part).mean().item() for part in (self.rewards, self.rewards**2, self.discounts[self.step_of])
+        )
+        return math.sqrt((mean * horizon(discount)) ** 2 + max(square - mean**2, 0) * horizon(discount**2))
+
+    def return_range(self) -> tuple[float, float]:
+        """Return the least and the greatest return that the rewards can add up to, with the 0 of an end that was not seen."""
+        discounts = self.discounts[self.step_of]
+        returns = (self.rewards / (1 - discounts)).nan_to_num(0.0, th.inf, -th.inf)
+        low, high = min(returns.min().item(), 0.0), max(returns.max().item(), 0.0)
+        return (low, high) if low < high else (-th.inf, th.inf)  # Rewards of 0 alone say nothing of their sign.

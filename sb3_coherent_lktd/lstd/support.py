@@ -1,0 +1,58 @@
+"""Which pairs of a state and an action lie outside the data."""
+
+import math
+
+import torch as th
+from torch import Tensor
+
+from sb3_coherent_lktd.lstd.steps import Steps, in_chunks
+
+#: A pair is far from the data at this many times the distance within which 95% of so many logged ones have a neighbour.
+FAR, LANDMARKS = 2.5, 2000
+#: It is never far within this distance. States have length 1, and so has the range of an action.
+NEAR = 0.2
+
+
+class Support:
+    """A smooth fit carries a trend on past the data's edge, and is sure of it. Distances show where that edge is.
+
+    :param scales: How much each coordinate of a state matters.
+    """
+
+    def __init__(self, steps: Steps, scales: Tensor) -> None:
+        self.discrete, self.scales = steps.discrete, (scales / scales.square().mean().sqrt()).float()
+        first = steps.pairs()[1]
+        first = first[th.randperm(len(first), generator=th.Generator().manual_seed(0))]
+        if self.discrete:  # Each option is a data set of its own, since some are rare.
+            taken, options = steps.actions[first, 0].argmax(1), steps.actions.shape[2]
+            groups = [first[taken == option][: max(LANDMARKS // options, 100)] for option in range(options)]
+            self.landmarks = [steps.states[steps.origins[group]] * self.scales for group in groups]
+        else:
+            chosen = first[:LANDMARKS]
+            self.landmarks = [self._joined(steps.states[steps.origins[chosen]], steps.actions[chosen, 0])]
+        self.reaches = [reach(points) for points in self.landmarks]
+
+    def _joined(self, states: Tensor, actions: Tensor) -> Tensor:
+        return th.cat([states * self.scales, actions / math.sqrt(8)], 1)
+
+    def _is_far(self, points: Tensor, group: int) -> Tensor:
+        if not len(landmarks := self.landmarks[group]):
+            return th.ones(len(points))
+        return (in_chunks(lambda part: th.cdist(part, landmarks).amin(1), points) > self.reaches[group]).float()
+
+    def unseen_options(self, states: Tensor) -> Tensor:
+        """Return (n, options), with 1 for a Discrete action that no row has taken near the state."""
+        return th.stack([self._is_far(states * self.scales, option) for option in range(len(self.landmarks))], 1)
+
+    def unseen(self, states: Tensor, actions: Tensor) -> Tensor:
+        """Return the chance that a policy's action is outside the data, for actions as :class:`Points` has them."""
+        if self.discrete:
+            return (self.unseen_options(states) * actions[:, 0]).sum(1)
+        return th.stack([self._is_far(self._joined(states, draw), 0) for draw in actions.unbind(1)]).mean(0)
+
+
+def reach(points: Tensor) -> float:
+    """Return the distance from some points beyond which another is far from them."""
+    if len(points) < 2:
+        return NEAR
+    return max(FAR * th.cdist(points[:500], points).kthvalue(2).values.quantile(0.95).item(), NEAR)

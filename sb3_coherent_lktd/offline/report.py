@@ -1,0 +1,175 @@
+"""One page on what a new policy gains, where it differs from the log, and where the log is too thin to say."""
+
+import base64
+import io
+from typing import Any
+
+import jinja2
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from sb3_coherent_lktd.offline.evaluation import TOLERATED, PolicyValue
+from sb3_coherent_lktd.offline.improvement import Improvement
+from sb3_coherent_lktd.offline.schema import Column
+
+#: The ranges that a column of numbers is cut into, and the most groups, actions and options that are shown
+RANGES, MAX_GROUPS, MAX_ACTIONS, MAX_OPTIONS = 8, 12, 3, 10
+#: A group of held-out rows is thin if it has fewer than this, or if the log supports less than this share of them.
+THIN_ROWS, THIN_SHARE = 10, 0.9
+_OLD, _NEW = "#8a8f98", "#1769aa"
+
+
+def figure(number: float, sign: str = "") -> str:
+    """Return three digits, with no exponent."""
+    decimals = 2 - int(np.floor(np.log10(abs(number)))) if number else 0
+    return f"{round(number, decimals):{sign},.{max(decimals, 0)}f}".replace("-", "−")
+
+
+def groups_of(rows: pd.DataFrame, column: Column) -> pd.Categorical:
+    """Return each row's word, its number, or the range of its number. Rare words are one group."""
+    values = pd.Series(column.read(rows))
+    if column.values is not None:
+        common = values.value_counts().index[:MAX_GROUPS].sort_values()
+        codes, names = common.get_indexer(values), [str(column.values[place]) for place in common]
+        return pd.Categorical.from_codes(codes % (len(names) + 1), [*names, " (others)"]).remove_unused_categories()
+    codes = pd.factorize(values if values.nunique() <= MAX_GROUPS else pd.qcut(values, RANGES, duplicates="drop"), sort=True)[
+        0
+    ]
+    ends = values.groupby(codes).agg(["min", "max"]).itertuples(index=False)
+    return pd.Categorical.from_codes(codes, [f"{low:.7g}" if low == high else _span(low, high) for low, high in ends])
+
+
+def _span(low: float, high: float) -> str:
+    digits = next(count for count in range(3, 18) if f"{low:.{count}g}" != f"{high:.{count}g}")
+    return " to ".join(f"{float(f'{end:.{digits}g}'):,.12g}" for end in (low, high))
+
+
+def _explained(values: pd.DataFrame, groups: pd.Categorical) -> float:
+    """Return the variance of some columns' means over the groups, less what chance gives."""
+    means = values.groupby(groups, observed=True).transform("mean")
+    return float(means.var().sum() - values.var().sum() * (len(groups.categories) - 1) / len(values))
+
+
+class Report:
+    """The rows are the held-out ones. They are grouped by the column along which the new policy differs most."""
+
+    def __init__(self, result: Improvement) -> None:
+        assert result.model.schema is not None
+        self.result, self.schema, rows = result, result.model.schema, result.rows
+        self.advice = result.advice.reset_index(drop=True)
+        self.supported, self.as_logged = (self.advice.iloc[:, place] for place in (-2, -1))
+        #: For each action, the log's and the new: a flag for each option, or one column of numbers
+        self.actions = {column: [self._spread(table, column) for table in (rows, self.advice)] for column in self._hashable()}
+        changes = pd.concat(
+            [(new - old) / (old.std().max() or 1) for old, new in self.actions.values()], axis=1, ignore_index=True
+        )
+        grouped = {column.name: groups_of(rows, column) for column in self.schema.observations}
+        self.by = max(grouped, key=lambda name: _explained(changes, grouped[name]))
+        self.groups, self.thin = grouped[self.by], [*self._thin(grouped)]
+
+    def _hashable(self) -> list[Column]:
+        return [Column(name, values and tuple(values)) for name, values, _ in self.schema.actions[:MAX_ACTIONS]]
+
+    @staticmethod
+    def _spread(table: pd.DataFrame, column: Column) -> pd.DataFrame:
+        found = column.read(table)
+        return pd.DataFrame(found if column.values is None else np.eye(len(column.values), dtype=np.float32)[found])
+
+    def _thin(self, grouped: dict[str, pd.Categorical]) -> Any:
+        for name, groups in grouped.items():
+            for group, part in self.supported.groupby(groups, observed=True):
+                if len(part) < THIN_ROWS or part.mean() < THIN_SHARE:
+                    yield {"column": name, "group": group, "rows": len(part), "supported": part.mean()}
+
+    def differences(self) -> list[dict[str, Any]]:
+        """Return for each group its share of the rows, the share that changes, and each action before and after."""
+        found = []
+        for group, part in self.as_logged.groupby(self.groups, observed=True):
+            pairs = [[_typical(table.loc[part.index], column) for table in pair] for column, pair in self.actions.items()]
+            found.append({"group": group, "share": len(part) / len(self.advice), "changed": 1 - part.mean(), "actions": pairs})
+        return found
+
+    def gain_picture(self) -> Figure:
+        value, picture = self.result.value, Figure((7.5, 1.5), layout="constrained")
+        assert value.gain is not None
+        ax, (mean, lower, upper) = picture.subplots(), _per_step(value.gain)
+        ax.errorbar(mean, 0, xerr=[[mean - lower], [upper - mean]], fmt="o", color=_NEW, capsize=6, linewidth=2)
+        ax.axvline(0, color=_OLD, linestyle="--", label="As in the log")
+        ax.set(yticks=[], xlabel="Gain for each decision, with its 95% interval")
+        ax.legend(frameon=False, loc="upper center", ncols=2)
+        ax.margins(x=0.15)
+        return picture
+
+    def difference_picture(self) -> Figure:
+        picture = Figure((7.5, 2.7 * len(self.actions)), layout="constrained")
+        names = [str(name) for name in self.groups.categories]
+        for axes, (column, pair) in zip(
+            picture.subplots(len(self.actions), 2, sharey="row", squeeze=False), self.actions.items(), strict=True
+        ):
+            shown = (pair[0].mean() + pair[1].mean()).nlargest(MAX_OPTIONS).index.sort_values()
+            for ax, table, title, colour in zip(axes, pair, ("In the log", "New policy"), (_OLD, _NEW), strict=True):
+                means = table[shown].groupby(self.groups, observed=False).mean().to_numpy()
+                for place, option in enumerate(shown):
+                    ax.bar(
+                        range(len(names)),
+                        means[:, place],
+                        bottom=means[:, :place].sum(1),
+                        color=None if column.values else colour,
+                    )
+                    ax.containers[-1].set_label(f" {column.values[option]}" if column.values else "")
+                ax.set(title=title, xlabel=self.by)
+                ax.set_xticks(range(len(names)), names, rotation=40, ha="right", fontsize=8)
+            axes[0].set_ylabel("Share of decisions" if column.values else f"Mean {column.name}")
+            if column.values:
+                axes[1].legend(title=column.name, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        return picture
+
+    def coverage_picture(self) -> Figure:
+        picture, names = Figure((7.5, 2.2), layout="constrained"), [str(name) for name in self.groups.categories]
+        (counts, widths), lower, upper = picture.subplots(1, 2), self.advice.iloc[:, -4], self.advice.iloc[:, -3]
+        counts.bar(range(len(names)), self.groups.value_counts(), color=_OLD)
+        widths.bar(range(len(names)), (upper - lower).groupby(self.groups, observed=False).mean(), color=_NEW)
+        for ax, title in (counts, "Held-out decisions"), (widths, "Doubt: the width of the value's interval"):
+            ax.set(title=title, xlabel=self.by)
+            ax.set_xticks(range(len(names)), names, rotation=40, ha="right", fontsize=8)
+        return picture
+
+    def html(self, title: str, outcome: str) -> str:
+        """:param outcome: What the reward is, in the table's words."""
+        result, value = self.result, self.result.value
+        assert value.gain is not None and value.baseline is not None
+        with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "axes.titlesize": 10}):  # "$" stays text.
+            pictures = [_png(draw()) for draw in (self.gain_picture, self.difference_picture, self.coverage_picture)]
+        ends = np.array([value.gain.mean, value.gain.lower, value.gain.upper])
+        is_clear = value.baseline.lower * value.baseline.upper > 0  # A percentage of about 0 means nothing.
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined
+        )
+        environment.filters["figure"] = figure
+        return environment.get_template("report.html").render(
+            report=self,
+            result=result,
+            title=title,
+            outcome=outcome,
+            pictures=pictures,
+            discounted=ends,
+            per_step=_per_step(value.gain),
+            percent=100 * ends / abs(value.baseline.mean) if is_clear else None,
+            leaves_log=value.gain.unseen > TOLERATED,
+        )
+
+
+def _per_step(value: PolicyValue) -> np.ndarray:
+    return np.array([value.mean, value.lower, value.upper]) / value.horizon
+
+
+def _typical(table: pd.DataFrame, column: Column) -> str:
+    means = table.mean()
+    return f"{column.values[means.argmax()]} ({means.max():.0%})" if column.values else figure(means[0])
+
+
+def _png(picture: Figure) -> str:
+    picture.savefig(content := io.BytesIO(), format="png", dpi=130)
+    return base64.b64encode(content.getvalue()).decode()
