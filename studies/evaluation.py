@@ -18,7 +18,7 @@ from studies import peers
 from studies.known_tasks import HELD_BACK, TASKS, FiniteTask
 from studies.measuring import Measurement, peak_and_time, table
 
-ROWS, LOGS, FQE_LOGS, FIRST_SEED = 3000, 100, 5, 1001
+ROWS, LOGS, FQE_LOGS, FIRST_SEED = 3000, 100, 3, 1001
 #: Each task's gamma, and the share of the policy's actions that are random
 CASES = {
     "Inventory": (0.9, 0),

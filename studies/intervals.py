@@ -22,7 +22,7 @@ from studies.measuring import Measurement, table
 GAMMAS, STEPS, ROWS = (0.9, 0.99), (2000, 30_000), (300, 3000, 30_000, 300_000)
 CLASSES = {cls.__name__: cls for cls in (CoherentDQN, LKTDDQN, LKTDSARSA, CoherentDDPG)}
 #: The solve depends little on the networks, so they get few updates on a log.
-OFFLINE_UPDATES = 100
+OFFLINE_UPDATES = 50
 
 
 def truth_and_intervals(env: Any, model: Any, source: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -61,15 +61,10 @@ def scores(env: Any, model: Any, source: Any, rows: Any = slice(None)) -> dict[s
     }
 
 
-def online(task: str, gamma: float, algorithm: str, seed: int) -> list[dict[str, Any]]:
-    """Train once for each number of steps, since ε follows that number."""
-    stages = []
-    for steps in STEPS:
-        env, callback = TASKS[task](gamma), QEnsembleCallback() if algorithm == "The swap" else None
-        model = CLASSES.get(algorithm, DQN)(LKTDPolicy if callback else "MlpPolicy", env, gamma=gamma, seed=seed)
-        model.learn(steps, callback)
-        stages.append({"size": steps} | scores(env, model, callback or model))
-    return stages
+def online(task: str, gamma: float, algorithm: str, size: int, seed: int) -> dict[str, float]:
+    env, callback = TASKS[task](gamma), QEnsembleCallback() if algorithm == "The swap" else None
+    model = CLASSES.get(algorithm, DQN)(LKTDPolicy if callback else "MlpPolicy", env, gamma=gamma, seed=seed)
+    return scores(env, model.learn(size, callback), callback or model)
 
 
 def from_log(env: Any, log: dict[str, Any], seed: int) -> Any:
@@ -139,21 +134,22 @@ def report(study: Measurement) -> str:
 
 
 _PAIRS = [{"task": task, "gamma": gamma} for task, gamma in itertools.product(TASKS, GAMMAS)]
+_SEEDS = 801, 802
+
+
+def _trainings(index: int, pair: dict[str, Any]) -> list[dict[str, Any]]:
+    """Every class has a short run. The classes take turns at the long one, which costs fifteen times as much."""
+    names = _algorithms(pair["task"])
+    runs = [*((name, STEPS[0]) for name in names), (names[index % len(names)], STEPS[1])]
+    return [pair | {"algorithm": name, "size": size, "seed": _SEEDS[0] + i} for i, (name, size) in enumerate(runs)]
+
+
 STUDY = Measurement(
     "intervals",
     [
-        *(
-            (online, pair | {"algorithm": name, "seed": 801 + i})
-            for pair in _PAIRS
-            for i, name in enumerate(_algorithms(pair["task"]))
-        ),
-        *((logged, pair | {"size": size, "seed": seed}) for pair in _PAIRS for size in ROWS for seed in range(801, 804)),
-        *(
-            (far, pair | {"seed": seed})
-            for pair in _PAIRS
-            if pair["task"] in ("Escape", "Thermostat")
-            for seed in range(801, 805)
-        ),
+        *((logged, pair | {"size": size, "seed": seed}) for seed in _SEEDS for pair in _PAIRS for size in ROWS),
+        *((far, pair | {"seed": seed}) for pair in _PAIRS if pair["task"] in ("Escape", "Thermostat") for seed in _SEEDS),
+        *((online, case) for index, pair in enumerate(_PAIRS) for case in _trainings(index, pair)),
     ],
     report,
 )

@@ -21,7 +21,7 @@ from studies.measuring import Measurement, table
 
 #: Each task's rows, and the episodes that a policy is scored on
 TASKS = {"Pendulum-v1": (20_000, 50), "Hopper-v5": (50_000, 20), "LunarLander-v3": (50_000, 50)}
-SEEDS = range(901, 906)
+SEEDS, PEER_LOGS = range(901, 906), 3
 #: The share of Discrete actions that are random, and the noise on a Box's, over half of its range
 RANDOM_SHARE, NOISE = 0.2, 0.3
 Act = Callable[[np.ndarray], Any]
@@ -89,8 +89,9 @@ def peer(task: str, seed: int) -> dict[str, float]:
 def report(study: Measurement) -> str:
     runs = study.frame(ours).merge(study.frame(peer), how="left")
     runs["logs on which ours is lower"] = runs["ours"] < runs["the log's"]
-    tasks = runs.drop(columns="seed").groupby("task", sort=False)
-    means = tasks[["ours", "the log's", "peer's"]].mean().join(tasks["logs on which ours is lower"].sum())
+    tasks, paired = (rows.groupby("task", sort=False) for rows in (runs, runs.dropna()))
+    means = tasks[["the log's", "ours"]].mean().join(tasks["logs on which ours is lower"].sum())
+    means = means.join(paired[["ours", "peer's"]].mean(), rsuffix=f", on the peer's {PEER_LOGS} logs")
     return (
         "# Policies from logs\n\nFrom `python -m studies.logs`. The peer is TD3+BC for a Box, and CQL otherwise.\n\n"
         f"## Mean returns\n\n{table(means)}\n\n"
@@ -102,7 +103,8 @@ def report(study: Measurement) -> str:
 STUDY = Measurement(
     "logs",
     [
-        *((measure, {"task": task, "seed": seed}) for measure in (ours, peer) for task in TASKS for seed in SEEDS),
+        *((ours, {"task": task, "seed": seed}) for seed in SEEDS for task in TASKS),
+        *((peer, {"task": task, "seed": seed}) for seed in SEEDS[:PEER_LOGS] for task in TASKS),
         *((sepsis.run, {"seed": seed}) for seed in SEEDS),
     ],
     report,

@@ -102,7 +102,7 @@ class MemberAlgorithm(IntervalAlgorithm, CheckedOffPolicyAlgorithm):
         buffer = self.replay_buffer
         assert buffer is not None
         steps = {max(self.n_steps, getattr(buffer, "n_steps", 1))}
-        if self._chooses_steps and steps == {1} and not self._is_offline:  # A log's behaviour may be far from the best.
+        if self._chooses_steps and steps == {1}:
             steps = self._default_steps()
         recent = 0.0 if self._is_offline else self.policy.config.recent_share
         return replay.sample(buffer, batch_size, self.gamma, sorted(steps), self._vec_normalize_env, recent)

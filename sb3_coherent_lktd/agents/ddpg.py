@@ -82,6 +82,8 @@ class CoherentDDPG(BoxPredictor, MemberAlgorithm, Advisor, DDPG):
     _has_box_actions = True
     #: For a features extractor with weights
     max_grad_norm = 10.0
+    #: With a log, the share of the actor in the targets' actions. The rest is the log's behaviour.
+    _coverage = 1.0
 
     def __init__(
         self,
@@ -186,10 +188,17 @@ class CoherentDDPG(BoxPredictor, MemberAlgorithm, Advisor, DDPG):
         return 1.0 if is_bold else max(1 - self.policy.critic.units.rewards.paid / self.policy.config.sparse_share, 0.0)
 
     def _default_steps(self) -> set[int]:
-        return {self.policy.config.steps}
+        config = self.policy.config
+        if not self._is_offline:
+            return {config.steps}
+        return {round(config.behaviour_steps - self._coverage * (config.behaviour_steps - 1))}
 
     def _target_rule(self, batch: replay.Batch) -> Rule:
-        return ActorPolicy(self.policy.actor_learner.target_actions, self.policy.config.target_noise)
+        def actions(states: th.Tensor) -> th.Tensor:
+            own = self.policy.actor_learner.target_actions(states)
+            return self._usual_actions(states).lerp_(own, self._coverage) if self._is_offline else own
+
+        return ActorPolicy(actions, self.policy.config.target_noise)
 
     def _asymmetry(self, batch: Encoded, share: Share) -> th.Tensor | None:
         """Where episodes can end, bootstrapped values run far above the returns, and the actor trusts steps that fail."""
@@ -210,8 +219,10 @@ class CoherentDDPG(BoxPredictor, MemberAlgorithm, Advisor, DDPG):
     def _fit_policy(self, states: th.Tensor, actions: th.Tensor, some: th.Tensor, steps: int) -> None:
         policy = self.policy
         cloning.fit(policy.behaviour, states, actions, safe_actor.squared_error, steps, is_noisy=True)
+        self._coverage = 1.0
         if self._knows_only_logs:
             stds, parts = safe_actor.scatter(policy.behaviour, states, actions), states[some].split(1024)
+            self._coverage = safe_actor.coverage(stds)
             safe = [
                 safe_actor.safe_actions(policy.critic, part, self._usual_actions(part), stds, policy.config) for part in parts
             ]

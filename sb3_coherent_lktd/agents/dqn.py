@@ -139,6 +139,8 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, Advisor, CheckedDQN, _AnyC
 
         Both errors grow with the horizon and are common to all members of a kind, so only a mix has a spread that covers them.
         """
+        if self._is_offline:  # A log's behaviour may be far from the best.
+            return {1}
         config, steps = self.policy.config, horizon(self.gamma * (1 - self.policy.q_net.units.rewards.end))
         return {1, min(max(int(steps / config.horizon_per_step), 1), config.max_steps)}
 

@@ -27,6 +27,15 @@ def scatter(clone: Perceptrons, states: Tensor, actions: Tensor) -> Tensor:
     return (clone(states[:: cloning.HELD_OUT])[0].tanh() - actions[:: cloning.HELD_OUT]).square().mean(0).sqrt()
 
 
+def coverage(stds: Tensor) -> float:
+    """Return 1 for a log of uniformly random actions, and nearly 0 for a controller's with a little noise.
+
+    The first has rows wherever a policy can go, and bears policy iteration. From the second, each round of improvement
+    leads further from the logged states, where the critic is wrong with confidence. It bears one short step.
+    """
+    return min(3 * stds.square().mean().item(), 1.0) ** 2
+
+
 @th.no_grad()
 def safe_actions(critic: Members, states: Tensor, usual: Tensor, stds: Tensor, config: ActorCriticConfig) -> Tensor:
     """Climb the critic from the usual actions, within the logged ones' scatter, for as long as the gain is clear.
@@ -37,7 +46,7 @@ def safe_actions(critic: Members, states: Tensor, usual: Tensor, stds: Tensor, c
     def values(actions: Tensor) -> Tensor:
         return critic.outputs(critic.encoding.encode(states, actions)[0])[..., 0]
 
-    radius, before = config.reach * (math.sqrt(len(stds)) + 1), values(usual)
+    radius, before = (config.reach + (1 - config.reach) * coverage(stds)) * (math.sqrt(len(stds)) + 1), values(usual)
     best, offsets, bound = usual, th.zeros_like(usual), usual.new_zeros(len(usual))
     for length in _STEPS:
         slopes = action_slopes(critic, states, best, 0.0) * stds

@@ -138,8 +138,10 @@ class ActorCriticConfig(CriticConfig):
 
     #: With a log, the actor leaves the usual action for one whose lead is so many of its standard deviations.
     proof: float = 1.0
-    #: How far it may go: this share of the radius that holds most logged actions, in units of their scatter
-    reach: float = 1.0
+    #: How far it may go from a narrow log: this share of the radius that holds most logged actions around the usual one
+    reach: float = 0.4
+    #: The steps in a target on a narrow log. The values are then the behaviour's own, so long returns have no bias.
+    behaviour_steps: int = 5
 
     def noise_std(self, updates: int, sparsity: float) -> float:
         last = self.calm_noise + sparsity * (self.sparse_noise - self.calm_noise)
