@@ -105,7 +105,7 @@ STUDY = Measurement(
     [
         *((ours, {"task": task, "seed": seed}) for seed in SEEDS for task in TASKS),
         *((peer, {"task": task, "seed": seed}) for seed in SEEDS[:PEER_LOGS] for task in TASKS),
-        *((sepsis.run, {"seed": seed}) for seed in SEEDS),
+        *((sepsis.run, {"seed": seed}) for seed in SEEDS[:2]),
     ],
     report,
 )

@@ -91,6 +91,17 @@ def _by_kernel(steps: Steps, starts: Points, rounds: int) -> tuple[Estimate, Rea
     return found, Reach(horizon, unseen)
 
 
+def _factorized(moves: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the LU factors of the Bellman equation. The table may hold a loop that never ends."""
+    return th.linalg.lu_factor(th.eye(len(moves), dtype=moves.dtype) - moves * (1 - 1e-9))
+
+
+def _is_chance_loop(moves: Tensor, rows: Tensor, end_share: float) -> Tensor:
+    """Return the states from which the table never ends, on so few rows that they may all have missed an end."""
+    ends = th.linalg.lu_solve(*_factorized(moves), 1 - moves.sum(1, keepdim=True))[:, 0]
+    return (ends < 1e-3) & (rows * end_share < 3)
+
+
 def _by_counting(steps: Steps, starts: Points) -> tuple[Estimate, Reach]:
     """Solve the log's own table of transitions. An action that a state lacks counts as the log's mix of actions there."""
     numbers = th.as_tensor(identify(th.cat([steps.states, starts.states]))[0])
@@ -111,18 +122,18 @@ def _by_counting(steps: Steps, starts: Points) -> tuple[Estimate, Reach]:
     missing = policy * (tried == 0)
     per_row = ((policy - missing + missing.sum(1, keepdim=True) * behaviour) / tried)[origins, taken]
     moves = th.bincount(origins * states + successors, per_row * counts * steps.discounts, states**2).view(states, states)
-    is_new = tried.sum(1) == 0
+    end_share = 1 - (counts @ steps.discounts / counts.sum()).item()
+    is_new = (tried.sum(1) == 0) | _is_chance_loop(moves, (tried * (policy > 0)).sum(1), end_share)
     moves[is_new] = shares(tried.sum(1))  # It counts as a typical one.
-    # The table may hold a loop that never ends.
-    factors = th.linalg.lu_factor(th.eye(states, dtype=th.float64) - moves * (1 - 1e-9))
-    values = th.linalg.lu_solve(*factors, th.bincount(origins, per_row * rewards, states)[:, None])[:, 0]
+    factors = _factorized(moves)
+    values = th.linalg.lu_solve(*factors, (th.bincount(origins, per_row * rewards, states) * ~is_new)[:, None])[:, 0]
     occupancy = th.linalg.lu_solve(*factors, shares(th.bincount(first, None, states).double())[:, None], adjoint=True)[:, 0]
 
     q = (table(rewards + counts * steps.discounts * values[successors]) / tried).nan_to_num()
     usual = th.where(is_new, values, (q * behaviour).sum(1))[:, None]
     q = th.where(tried > 0, q, usual)
     following = steps.discounts * (q[successors] * next_chances).sum(1) - q[origins, taken]
-    residuals, visits = steps.rewards + following[steps.step_of], (occupancy[origins] * per_row)[steps.step_of]
+    residuals, visits = steps.rewards + following[steps.step_of], ((occupancy * ~is_new)[origins] * per_row)[steps.step_of]
     hidden = _hidden(residuals, 1 / tried[origins, taken][steps.step_of])
     # Errors of actions that the policy only seldom draws average out. One that it insists on may be known to be better.
     insisting, horizon = occupancy @ missing.square(), max(occupancy[~is_new].sum().item(), 1.0)

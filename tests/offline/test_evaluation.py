@@ -186,3 +186,10 @@ def test_large_whole_numbers_are_not_guessed_to_be_states():
 def test_bad_input_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         evaluate_offline("log", ENV.log(200, 0), **{"gamma": 0.9} | arguments)
+
+
+def test_a_loop_of_one_row_is_not_taken_for_an_episode_without_end():
+    log = one_step(np.r_[np.zeros(400, int), 1], np.zeros(401, int), np.r_[np.ones(399), 0, 0])
+    log["next_observations"], log["terminations"][-2:] = np.r_[np.zeros(399, int), 1, 1], 0
+    found = evaluate_offline(rule(np.zeros(2, int)), log, gamma=1, start_observations=0)
+    assert 0.95 < found.lower < found.mean and found.horizon < 1.1
