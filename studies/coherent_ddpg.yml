@@ -1,4 +1,4 @@
-# CoherentDDPG with its defaults, which were chosen on these tasks with other seeds. scripts/ddpg.py sets it beside SAC.
+# CoherentDDPG with its defaults, which were chosen on these tasks with other seeds. ddpg_report.py sets it beside SAC.
 environments:
   Hopper-v5: {steps: 5e4}
   HalfCheetah-v5: {steps: 5e4}

@@ -5,7 +5,7 @@ import json
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,6 +94,13 @@ def figure(value: Any) -> str:
 def table(rows: pd.DataFrame) -> str:
     """Return Markdown, with the index as the first columns."""
     rows = rows.reset_index()
-    lines: list[Sequence[str]] = [[str(name)[:1].upper() + str(name)[1:] for name in rows], ["---"] * rows.shape[1]]
-    lines += [[*map(figure, row)] for row in rows.itertuples(index=False)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    header = [str(name)[:1].upper() + str(name)[1:] for name in rows]
+    return _markdown(header, (map(figure, row) for row in rows.itertuples(index=False)))
+
+
+def print_table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
+    print(_markdown(header, rows))
+
+
+def _markdown(header: list[str], rows: Iterable[Iterable[Any]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))

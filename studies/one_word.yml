@@ -2,7 +2,7 @@
 # Run it from the repository's root. The coloured noise needs pink-noise-rl.
 # Each peer has one setting for all tasks: the best of five for gSDE and of three for coloured noise, on Pendulum, Hopper and
 # the swing-up with seed 1.
-environments:  # A scale starts at the untrained score, from scripts/untrained.py.
+environments:  # A scale starts at the untrained score, from studies/untrained.py.
   CartPole-v1: {steps: 5e4, scale: [50, 500]}
   Acrobot-v1: {steps: 1e5, scale: [-417, -80]}
   LunarLander-v3: {steps: 6e4, scale: [-556, 200]}

@@ -1,5 +1,5 @@
 # One word changed. The arms share SB3's defaults, but for networks of 64 x 64, which are three times as fast.
-environments:  # A scale starts at the untrained score, from scripts/untrained.py.
+environments:  # A scale starts at the untrained score, from studies/untrained.py.
   Pendulum-v1: {steps: 8e3, scale: [-1355, -150]}
   Hopper-v5: {steps: 2e4, scale: [33, 3000]}
 seeds: 401-405

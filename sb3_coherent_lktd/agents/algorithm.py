@@ -5,21 +5,28 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+import pandas as pd
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from torch import Tensor
 
 from sb3_coherent_lktd.agents.policies import LearnerPolicy
 from sb3_coherent_lktd.common import checks, replay, saving
-from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
 from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.critic.behaviour import spread
 from sb3_coherent_lktd.critic.calibration import Encoded, observe
 from sb3_coherent_lktd.critic.learner import Record, Share
 from sb3_coherent_lktd.critic.settings import MemberSettings
 from sb3_coherent_lktd.critic.targets import Bounded, Rule, td_targets
-from sb3_coherent_lktd.posterior.algorithm import IntervalAlgorithm
+from sb3_coherent_lktd.lstd import encoding
+from sb3_coherent_lktd.lstd.steps import in_chunks
+from sb3_coherent_lktd.offline import advice, sources
+from sb3_coherent_lktd.offline.table_files import Table
+from sb3_coherent_lktd.offline.training import OfflineAlgorithm
+from sb3_coherent_lktd.posterior.critics import Critic
+from sb3_coherent_lktd.posterior.intervals import Intervals, read_buffer
 
 SelfMember = TypeVar("SelfMember", bound="MemberAlgorithm")
 
@@ -27,10 +34,14 @@ SelfMember = TypeVar("SelfMember", bound="MemberAlgorithm")
 LOG_STRIDE = 25
 #: Most numbers in one layer's output, or in the features, of one evaluation
 _MAX_NUMBERS = 2**21
+#: Most rows that the safe policy is fitted to, and most numbers in their observations
+MAX_ROWS, MAX_NUMBERS = 50_000, 2**26
+#: The rows for each step of that fit
+_ROWS_PER_STEP = 50
 _FOR_EXTRACTOR = "learning_rate", "max_grad_norm", "optimizer_class", "optimizer_kwargs"
 
 
-class MemberAlgorithm(IntervalAlgorithm, CheckedOffPolicyAlgorithm):
+class MemberAlgorithm(OfflineAlgorithm):
     """It comes before the SB3 algorithm in a class's bases. A subclass chooses the targets' rule and their steps."""
 
     policy: LearnerPolicy
@@ -40,7 +51,8 @@ class MemberAlgorithm(IntervalAlgorithm, CheckedOffPolicyAlgorithm):
     #: The arguments that the class accepts, and sets for itself
     self_set: ClassVar[tuple[str, ...]]
     policy_base: ClassVar[type[LearnerPolicy]]
-    _is_offline = False
+    #: Whether the actions that a log shows are taken for a Box's
+    _has_box_actions = False
 
     def _finish_construction(self, given: dict[str, Any]) -> None:
         """End a subclass's constructor, whose arguments that are not ``None`` are ``given``."""
@@ -70,6 +82,7 @@ class MemberAlgorithm(IntervalAlgorithm, CheckedOffPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         super()._setup_model()
+        self._intervals = Intervals()
         unused = self.self_set + (() if self.policy.learner.moving.trains_extractor() else _FOR_EXTRACTOR)
         if ignored := [name for name in self._given if name in unused]:
             warnings.warn(f"{checks.listed(ignored)}: no effect, as {type(self).__name__} sets its own.", stacklevel=4)
@@ -169,6 +182,69 @@ class MemberAlgorithm(IntervalAlgorithm, CheckedOffPolicyAlgorithm):
         return values
 
     @classmethod
+    def from_transitions(
+        cls: type[SelfMember],
+        data: sources.Data,
+        policy: Any = "MlpPolicy",
+        *,
+        observation_space: Any = None,
+        action_space: Any = None,
+        **kwargs: Any,
+    ) -> SelfMember:
+        """Return a model with no environment, whose buffer holds ``data``. The spaces default to what the data shows.
+
+        :param data: What ``read_log`` returns, an SB3 replay buffer or the path of a saved one, a Minari dataset, or a
+            mapping of arrays.
+        :param kwargs: The constructor's arguments. There is no random warm-up unless ``learning_starts`` is given.
+        """
+        return advice.from_transitions(cls, data, policy, observation_space, action_space, **kwargs)
+
+    @property
+    def _knows_only_logs(self) -> bool:
+        return self._episode_num == 0 and self._last_obs is None
+
+    @th.no_grad()
+    def _fit_to_log(self, steps: int) -> None:
+        assert self.replay_buffer is not None
+        critic, size = self.policy.ensemble, min(MAX_ROWS, max(MAX_NUMBERS // spaces.flatdim(self.observation_space), 100))
+        rows = read_buffer(self.replay_buffer, self._vec_normalize_env, size)
+        states = in_chunks(lambda part: critic.inputs(encoding.on_device(part, self.device)), rows.observations)
+        some = th.randperm(len(states))[: _ROWS_PER_STEP * steps]
+        self._fit_policy(states, th.as_tensor(rows.actions, device=self.device), some, steps)
+
+    def _fit_policy(self, states: Tensor, actions: Tensor, some: Tensor, steps: int) -> None:
+        """Fit the model of the behaviour to the log's actions, and the safe policy at some of its states."""
+        raise NotImplementedError
+
+    def _usual_actions(self, states: Tensor) -> Tensor:
+        """Return what the log's behaviour most likely does at (n, features), as a buffer holds actions."""
+        raise NotImplementedError
+
+    def _clone_behaviour(self) -> None:
+        """Make the policy the model of the behaviour, as ``learn_offline`` has fitted it."""
+        raise NotImplementedError
+
+    def predict_table(self, table: Table, level: float = 0.95) -> pd.DataFrame:
+        """Return a row for each of a table's, with the action under its own columns' names, and these further columns:
+
+        - ``value``, ``lower`` and ``upper``: the discounted return of that action, and its interval. A cost is negative.
+        - ``supported``: whether the log has rows like this one.
+        - ``as_logged``: whether the action is what the log usually does there, for want of a clearly better one.
+
+        :param table: A DataFrame, or the path of a CSV or a Parquet file. Columns go by name, and others are ignored.
+        """
+        return advice.predict_table(self, table, level)
+
+    def _critic(self) -> Critic | None:
+        raise NotImplementedError
+
+    def _attachments(self) -> dict[str, Callable[[], Any]]:
+        return {"intervals": lambda: self._intervals.state_dict(self._critic())}
+
+    def _load_attachments(self, path: saving.ModelPath) -> None:
+        self._intervals.load_from_zip(path, self)
+
+    @classmethod
     def load(cls: type[SelfMember], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfMember:
         """Load a model, with the arguments of SB3's ``load``."""
         if "n_steps" in (changes := (kwargs.get("custom_objects") or {}) | kwargs):
@@ -181,4 +257,4 @@ class MemberAlgorithm(IntervalAlgorithm, CheckedOffPolicyAlgorithm):
         return super()._values_to_save() | {"policy_kwargs": policy_kwargs}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_given"]
+        return [*super()._excluded_save_params(), "_given", "_intervals"]

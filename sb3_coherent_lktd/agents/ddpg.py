@@ -7,12 +7,13 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from stable_baselines3 import DDPG, TD3, HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, Schedule
 from stable_baselines3.td3.policies import CnnPolicy, MultiInputPolicy, TD3Policy
 
 from sb3_coherent_lktd.agents import safe_actor
@@ -33,8 +34,10 @@ from sb3_coherent_lktd.critic.calibration import Encoded
 from sb3_coherent_lktd.critic.config import ActorCriticConfig
 from sb3_coherent_lktd.critic.learner import Record, Share
 from sb3_coherent_lktd.critic.targets import ActorPolicy, Rule
-from sb3_coherent_lktd.offline.advice import Advisor
-from sb3_coherent_lktd.posterior.continuous import BoxPredictor
+from sb3_coherent_lktd.posterior import continuous
+from sb3_coherent_lktd.posterior.critics import BoxCritic
+from sb3_coherent_lktd.posterior.predictor import Observation
+from sb3_coherent_lktd.posterior.summary import QPosterior
 
 SelfCoherentDDPG = TypeVar("SelfCoherentDDPG", bound="CoherentDDPG")
 
@@ -54,7 +57,7 @@ def _completed(policy_kwargs: dict[str, Any], config: ActorCriticConfig) -> dict
     return kept
 
 
-class CoherentDDPG(BoxPredictor, MemberAlgorithm, Advisor, DDPG):
+class CoherentDDPG(MemberAlgorithm, DDPG):
     """DDPG whose actor and ensemble of critics move by LKTD's Kalman step, and which explores with noise that lasts.
 
     It takes every argument of SB3's ``DDPG``, and the keyword-only ones below. It sets its own step sizes, target rate and
@@ -241,20 +244,33 @@ class CoherentDDPG(BoxPredictor, MemberAlgorithm, Advisor, DDPG):
             self.logger.record("rollout/bold_share", self._boldness.bold.mean())
         super().dump_logs()
 
-    def learn(
-        self: SelfCoherentDDPG,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 4,
-        tb_log_name: str = "CoherentDDPG",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> SelfCoherentDDPG:
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+    def predict_q(
+        self, observation: Observation, actions: ArrayLike | None = None, level: float = 0.95, *, raw: bool = False
+    ) -> QPosterior:
+        """Return the Q-values' mean, standard deviation, interval and samples, with one value for each row.
+
+        ``votes`` is the share of the samples that prefer the action to the policy's own, and ``regret`` its expected loss.
+
+        :param observation: One or a batch, as for ``predict``.
+        :param actions: One or a batch, in the environment's units. By default the policy's own. One observation serves for
+            a batch of actions, and one action for a batch of observations.
+        :param level: The probability in the interval.
+        :param raw: Whether to apply the model's ``VecNormalize`` first.
+        """
+        return continuous.predict_q(self, observation, actions, level, raw)
+
+    @property
+    def _owner(self) -> Any:
+        return self
+
+    def _critic(self) -> BoxCritic:
+        return BoxCritic(self, self.policy.critic)
 
     def _action_values(self, observations: PyTorchObs, actions: th.Tensor) -> np.ndarray:
+        """Return the members' own (members, batch) values, for (batch, dimensions) actions in [-1, 1]."""
+
         def evaluate(span: slice) -> th.Tensor:
-            return self.policy.critic.member_values(replay.rows(observations, span), actions[span])
+            return self.policy.critic.member_values(replay.rows(observations, span), actions[span].to(self.device))
 
         return self._in_parts(evaluate, len(actions), 1)[..., 0]
 

@@ -1,7 +1,7 @@
 """Q-learning with an ensemble."""
 
 import inspect
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -11,7 +11,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, Schedule
 
 from sb3_coherent_lktd.agents.algorithm import MemberAlgorithm
 from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNCnnPolicy, CoherentDQNMultiInputPolicy, CoherentDQNPolicy
@@ -23,10 +23,7 @@ from sb3_coherent_lktd.common.masks import read_masks
 from sb3_coherent_lktd.critic.settings import MemberSettings
 from sb3_coherent_lktd.critic.targets import Cautious, Greedy, Rule
 from sb3_coherent_lktd.critic.units import horizon
-from sb3_coherent_lktd.offline.advice import Advisor
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
-
-SelfCoherentDQN = TypeVar("SelfCoherentDQN", bound="CoherentDQN")
 
 _EPSILON = {"exploration_fraction": 0.1, "exploration_initial_eps": 1.0, "exploration_final_eps": 0.05}
 _NO_EPSILON = _EPSILON | {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
@@ -40,7 +37,7 @@ class _AnyChoices(OffPolicyAlgorithm):
         super().__init__(*args, **kwargs)
 
 
-class CoherentDQN(EnsemblePredictor, MemberAlgorithm, Advisor, CheckedDQN, _AnyChoices):
+class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
     """Q-learning with an ensemble that LKTD's Kalman step trains. Each environment follows one member for a stretch of time.
 
     It takes every argument of SB3's ``DQN``, and the keyword-only ones below. It sets its own step size and target rate.
@@ -165,17 +162,6 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, Advisor, CheckedDQN, _AnyC
     def _clone_behaviour(self) -> None:
         behaviour = self.policy.q_net.behaviour
         behaviour.advice.load_state_dict(behaviour.logits.state_dict())
-
-    def learn(
-        self: SelfCoherentDQN,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 4,
-        tb_log_name: str = "CoherentDQN",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> SelfCoherentDQN:
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
     def _member_values(self, observations: PyTorchObs, action_masks: Any = None) -> np.ndarray:
         network, shape = self.policy.q_net, (replay.length(observations), self.policy.q_net.encoding.outputs)

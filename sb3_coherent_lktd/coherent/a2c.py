@@ -1,16 +1,14 @@
 """A2C with coherent exploration."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch as th
 from stable_baselines3 import A2C
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_coherent_lktd.coherent.on_policy import CoherentOnPolicyAlgorithm
 from sb3_coherent_lktd.coherent.policies import CoherentActorCriticPolicy
-
-SelfCoherentA2C = TypeVar("SelfCoherentA2C", bound="CoherentA2C")
 
 
 class CoherentA2C(CoherentOnPolicyAlgorithm, A2C):
@@ -59,14 +57,3 @@ class CoherentA2C(CoherentOnPolicyAlgorithm, A2C):
         max_storage_mb: float = 4096,
     ) -> None:
         self._construct(super().__init__, locals())
-
-    def learn(
-        self: SelfCoherentA2C,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 100,
-        tb_log_name: str = "CoherentA2C",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> SelfCoherentA2C:
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sb3_coherent_lktd.coherent.distributions import CoherentNormal
 from sb3_coherent_lktd.coherent.layer import CoherentLayer, Draw
+from sb3_coherent_lktd.coherent.overrides import UnsupportedOverrideError
 from sb3_coherent_lktd.common.calls import hooked
 from sb3_coherent_lktd.core import chain
 
@@ -23,6 +24,13 @@ DEFAULT_WEIGHT_STD = 1.0  # over the square root of the number of features
 
 #: SB3's cap. Beyond it tanh saturates in float32, and the entropy bonus would grow without bound.
 MAX_VARIANCE = math.exp(2 * LOG_STD_MAX)
+
+
+class _LogStd(nn.Parameter):
+    """It has the name of a layer in SAC's actor, which users' subclasses call."""
+
+    def __call__(self, *_: Any) -> NoReturn:
+        raise UnsupportedOverrideError("it calls `log_std`, which is no layer here")
 
 
 class CoherentActor(CoherentLayer, Actor):  # type: ignore[misc]
@@ -45,7 +53,7 @@ class CoherentActor(CoherentLayer, Actor):  # type: ignore[misc]
         self.clip_mean = clip_mean
         assert isinstance(self.mu, nn.Linear)
         self.weight_log_std = nn.Parameter(th.empty(self.mu.out_features, self.mu.in_features + 1))
-        self.log_std = nn.Parameter(th.empty(self.mu.out_features), bool(self.noise_settings.learn_action_std))
+        self.log_std = _LogStd(th.empty(self.mu.out_features), bool(self.noise_settings.learn_action_std))
         self.reset_stds()
         if clip_mean > 0:
             self.mu = nn.Sequential(self.mu, nn.Hardtanh(-clip_mean, clip_mean))

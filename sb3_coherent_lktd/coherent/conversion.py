@@ -20,6 +20,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from sb3_coherent_lktd.coherent import policies, sac_policies
 from sb3_coherent_lktd.coherent.actions import first_choices
 from sb3_coherent_lktd.coherent.buffers import CoherentRolloutBuffer
+from sb3_coherent_lktd.coherent.settings import POLICY_ARGUMENTS
 from sb3_coherent_lktd.common.calls import keeping_rng
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
@@ -60,7 +61,7 @@ def _from_on_policy(cls: Any, plain: Any, changes: dict[str, Any]) -> Any:
 
 
 def _to_on_policy(model: Any, changes: dict[str, Any]) -> BaseAlgorithm:
-    plain = _convert(model.plain_class, model, [*policies.POLICY_ARGUMENTS], changes)
+    plain = _convert(model.plain_class, model, [*POLICY_ARGUMENTS], changes)
     if hasattr(plain.policy, "log_std") and not plain.use_sde and not _sets_action_noise(changes):
         plain.policy.log_std.copy_(model.policy.log_std)
     return plain
@@ -86,11 +87,11 @@ def _to_off_policy(model: Any, changes: dict[str, Any]) -> BaseAlgorithm:
         zeros = np.zeros(model.action_space.shape)
         if not model.adds_action_noise:
             changes = {"action_noise": NormalActionNoise(zeros, zeros + model.action_noise_std)} | changes
-        return _convert(model.plain_class, model, [*policies.POLICY_ARGUMENTS], changes)
+        return _convert(model.plain_class, model, [*POLICY_ARGUMENTS], changes)
     changes = {"use_sde": actor.clip_mean > 0} | changes
     if changes["use_sde"]:
         changes["policy_kwargs"] = {"clip_mean": actor.clip_mean} | (changes.get("policy_kwargs") or {})
-    plain = _convert(model.plain_class, model, [*policies.POLICY_ARGUMENTS], changes)
+    plain = _convert(model.plain_class, model, [*POLICY_ARGUMENTS], changes)
     if not plain.use_sde:  # Its noise starts as the part of ours that is the same in every state.
         plain.actor.log_std.weight.zero_()
         plain.actor.log_std.bias.copy_(th.logaddexp(2 * actor.log_std, 2 * actor.weight_log_std[:, -1]) / 2)

@@ -17,6 +17,7 @@ from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence, r
 
 from sb3_coherent_lktd.coherent.actions import choice_sizes, first_choices, to_env_action
 from sb3_coherent_lktd.coherent.blocks import history_of
+from sb3_coherent_lktd.coherent.overrides import UnsupportedOverrideError
 from sb3_coherent_lktd.core import chain, choice
 
 #: Masks lower a logit by as much as infinity. Below this, float32 would round the noise away.
@@ -47,8 +48,7 @@ class CoherentNormal(Normal):
 
     @scale.setter
     def scale(self, scale: Tensor) -> None:
-        # `overrides.try_out` looks for the class's name, which Python 3.10's own message lacks.
-        raise AttributeError("A CoherentNormal's `scale` follows from its two noises, and cannot be set.")
+        raise UnsupportedOverrideError("the Gaussian's `scale` follows from its two noises, and cannot be set")
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> Normal:
         return Normal(self.loc, self.scale).expand(batch_shape)

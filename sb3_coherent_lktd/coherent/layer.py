@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -16,8 +17,8 @@ from torch import Tensor
 
 from sb3_coherent_lktd.coherent.chains import advance_state
 from sb3_coherent_lktd.coherent.distributions import CoherentDistribution, coherent_class
-from sb3_coherent_lktd.coherent.overrides import check_builder
 from sb3_coherent_lktd.coherent.settings import POLICY_ARGUMENTS, NoiseSettings
+from sb3_coherent_lktd.coherent.shortcut import Shortcut
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.core import chain
@@ -29,6 +30,8 @@ Draw = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 class _PerThread(threading.local):
     is_acting = False
     action_dist: CoherentDistribution | None = None
+    #: It is set while a rollout is collected.
+    shortcut: Shortcut | None = None
 
     def __reduce__(self) -> tuple[type, tuple]:
         """A copy of a policy takes no part in what the original is doing."""
@@ -44,6 +47,9 @@ class CoherentLayer(BasePolicy):
     acting_methods: ClassVar[tuple[str, ...]]
     #: What to tell a user whose subclass does
     remedy: ClassVar[str]
+
+    #: Whether a coherent algorithm has taken it as its own
+    is_adopted = False
 
     weight_std_init = View("noise_settings")
     learn_noise_features = View("noise_settings")
@@ -90,10 +96,9 @@ class CoherentLayer(BasePolicy):
 
     @action_dist.setter
     def action_dist(self, given: Distribution) -> None:
-        given.__class__ = coherent_class(type(given))
-        assert isinstance(given, CoherentDistribution)
-        given.action_space = self.action_space
-        self._action_dist = self._thread.action_dist = given
+        coherent = object.__new__(coherent_class(type(given)))
+        vars(coherent).update(vars(given), action_space=self.action_space)
+        self._action_dist = self._thread.action_dist = coherent
 
     def __getstate__(self) -> dict[str, Any]:
         blank = {"_action_dist": self._action_dist.blank()} if hasattr(self, "_action_dist") else {}
@@ -109,6 +114,7 @@ class CoherentLayer(BasePolicy):
     def share(self, settings: NoiseSettings) -> None:
         """Take an algorithm's settings from now on. What they leave open keeps the value that it has here."""
         if settings is not self.noise_settings:
+            self.is_adopted = True
             settings.fill({name: getattr(self.noise_settings, name) for name in POLICY_ARGUMENTS})
             self.noise_settings = settings
 
@@ -177,8 +183,6 @@ class CoherentPolicy(BasePolicy):
 
         :param sde_off: gSDE's arguments, and the values that leave it off.
         """
-        builder = check_builder(self, self.trained_by)
-        self._has_stock_algorithm = builder is not None and not hasattr(builder, "plain_class")
         kwargs = inspect.signature(stock).bind(*args, **kwargs).arguments
         for name, off in sde_off.items():
             if kwargs.get(name) not in (off, None):
@@ -187,6 +191,19 @@ class CoherentPolicy(BasePolicy):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"share_features_extractor": self.share_features_extractor}
+
+    def set_training_mode(self, mode: bool) -> None:
+        if mode and not self.layer.is_adopted:
+            self._meet_stock_algorithm()
+        super().set_training_mode(mode)
+
+    def _meet_stock_algorithm(self) -> None:
+        """SB3 tells a policy nothing of its algorithm, so another one shows only when it starts to train."""
+        warnings.warn(
+            f"A stock algorithm gives this coherent policy no lasting noise, so `beta` has no effect. "
+            f"Coherent exploration needs {self.trained_by}.",
+            stacklevel=3,
+        )
 
     def find_fault(self, observations: Any) -> str | None:
         """Say why the noise does not reach the actions, if it does not."""

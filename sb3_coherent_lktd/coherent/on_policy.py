@@ -116,10 +116,10 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
         collector.init_callback(self)
         self._message, self._is_collecting = None, True
         try:
-            complete = loop(env, collector, rollout_buffer, *args, **kwargs)
+            with self.policy.collecting():
+                complete = loop(env, collector, rollout_buffer, *args, **kwargs)
         finally:
             self._is_collecting = False
-            self.policy.action_dist.draw = None
             collector.locals.clear()  # They refer back to it, which would keep its message alive for many rollouts.
         if rollout_buffer.messages is not None and not self.restart_on_update:
             self._message = collector.message

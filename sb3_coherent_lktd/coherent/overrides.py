@@ -1,24 +1,22 @@
-"""How the coherent classes get along with users' subclasses, and with algorithms that are not theirs."""
+"""How the coherent classes get along with users' subclasses."""
 
 import copy
 import functools
-import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
 import torch as th
 from gymnasium.vector.utils import concatenate, create_empty_array
-from sb3_contrib import TQC
-from stable_baselines3 import A2C, PPO, SAC, TD3
-from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.calls import keeping_rng
 
 _LIBRARIES = ("sb3_coherent_lktd.", "stable_baselines3.", "sb3_contrib.", "torch.")
-#: An error that mentions one of these comes from a part that differs from the stock class's.
-_OUR_PARTS = ("'Parameter' object", "CoherentNormal", "ArgmaxNormal", "SignNormal")
+
+
+class UnsupportedOverrideError(ValueError):
+    """A user's code treats one of our parts as the stock class's, from which it differs."""
 
 
 def is_stock(definition: Any) -> bool:
@@ -39,23 +37,6 @@ def enclose(instance: object, name: str, around: Callable[..., Any]) -> None:
     """
     if overridden(instance, [name]) and name not in vars(instance):
         setattr(instance, name, functools.partial(around, getattr(instance, name)))
-
-
-def check_builder(policy: object, works: str) -> BaseAlgorithm | None:
-    """Return the algorithm that is building a policy, if one is, and refuse those that cannot use it.
-
-    SB3 tells a policy nothing of its algorithm, and the wrong one fails much later, or not at all.
-
-    :param works: The classes to point to.
-    """
-    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_setup_model")
-    builder = next((caller for caller in callers if isinstance(caller, BaseAlgorithm)), None)
-    if builder is None or isinstance(builder, PPO | A2C | SAC | TQC | TD3) or hasattr(builder, "plain_class"):
-        return builder
-    raise ValueError(
-        f"{type(builder).__name__} cannot explore coherently, so it cannot take a {type(policy).__name__}. "
-        f"That policy works with {works}."
-    )
 
 
 def refuse_overrides(policy: Any, fault: str) -> NoReturn:
@@ -80,10 +61,12 @@ def try_out(policy: Any, n_envs: int, trial: Callable[[Any], str | None]) -> Non
     try:
         with keeping_rng(policy.device), th.no_grad():
             fault = trial(observations)
-    except Exception as error:
-        # Most errors say only that the policy is not ready, such as for a mask that is set later. Training will tell.
-        if any(mark in str(error) for mark in _OUR_PARTS):
-            fault = f"it raised {error!r}"
+    except UnsupportedOverrideError as error:
+        fault = str(error)
+    except AttributeError as error:
+        fault = f"it raised {error!r}" if isinstance(error.obj, th.distributions.Distribution | th.nn.Parameter) else None
+    except Exception:
+        pass  # The policy may just not be ready, as with a mask that is set later. Training will tell.
     for module, mode in modes.items():
         module.training = mode
     np.random.set_state(numpy_state)

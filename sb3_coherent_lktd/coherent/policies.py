@@ -17,12 +17,11 @@ from torch import Tensor, nn
 
 from sb3_coherent_lktd.coherent.actions import gaussian_size
 from sb3_coherent_lktd.coherent.blocks import Blocks, history_of
-from sb3_coherent_lktd.coherent.distributions import CoherentNormal
+from sb3_coherent_lktd.coherent.distributions import COHERENT_FORMS, CoherentNormal
 from sb3_coherent_lktd.coherent.layer import CoherentLayer, CoherentPolicy, Draw
 from sb3_coherent_lktd.coherent.optimizers import make_optimizer
 from sb3_coherent_lktd.coherent.overrides import enclose, overridden
-from sb3_coherent_lktd.coherent.settings import FIXED_BETA as DEFAULT_BETA  # noqa: F401
-from sb3_coherent_lktd.coherent.settings import POLICY_ARGUMENTS as POLICY_ARGUMENTS
+from sb3_coherent_lktd.coherent.shortcut import Shortcut
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.calls import hooked
 
@@ -171,6 +170,26 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         with hooked([self.action_net] if hasattr(self, "action_net") else [], lambda _, inputs, __: self._note(inputs[0])):
             return method(*args, **kwargs)
 
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Act faster for one rollout, unless a user's class or modules might do more than SB3's."""
+        is_stock = type(self) is CoherentActorCriticPolicy and type(self.action_dist) in COHERENT_FORMS.values()
+        try:
+            self._thread.shortcut = Shortcut.of(self) if is_stock else None
+            yield
+        finally:
+            self._thread.shortcut = self.action_dist.draw = None
+
+    def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        shortcut, distribution = self._thread.shortcut, self.action_dist
+        if not (shortcut and shortcut.holds and distribution.draw) or deterministic:
+            return super().forward(obs, deterministic)
+        distribution.features, mean, values = shortcut(obs)
+        distribution.weight_log_std, distribution.log_std = self.weight_log_std, self.log_std
+        actions = distribution.proba_distribution(mean, distribution.log_std).sample()
+        # The whole rollout is filtered when it ends.
+        return actions.reshape(-1, *self.action_space.shape or ()), values, values.new_full((len(obs),), math.nan)
+
     def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Distribution:
         return self._noting_latent(super()._get_action_dist_from_latent, latent_pi)
 
@@ -199,12 +218,15 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         _, *rest = self._noting_head(method, obs, dataclasses.replace(blocks, critic=None).attach(actions), *args, **kwargs)
         return values, *rest
 
-    def _warn_of_no_history(self) -> None:
-        if self._has_stock_algorithm and not isinstance(self.action_space, spaces.Box):
+    def _meet_stock_algorithm(self) -> None:
+        if not isinstance(self.action_space, spaces.Box):
             raise ValueError(
                 f"A stock algorithm loses the Gaussian action behind a {type(self.action_space).__name__} one. "
                 "Train it with CoherentPPO or CoherentA2C, or convert the model with `to_plain()`."
             )
+        super()._meet_stock_algorithm()
+
+    def _warn_of_no_history(self) -> None:
         warnings.warn(
             "This coherent policy is being trained on steps without their history, so `beta` has no effect. "
             "Coherent exploration needs CoherentPPO or CoherentA2C.",

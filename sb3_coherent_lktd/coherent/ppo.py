@@ -1,16 +1,14 @@
 """PPO with coherent exploration."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch as th
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_coherent_lktd.coherent.on_policy import CoherentOnPolicyAlgorithm
 from sb3_coherent_lktd.coherent.policies import CoherentActorCriticPolicy
-
-SelfCoherentPPO = TypeVar("SelfCoherentPPO", bound="CoherentPPO")
 
 
 class CoherentPPO(CoherentOnPolicyAlgorithm, PPO):
@@ -80,14 +78,3 @@ class CoherentPPO(CoherentOnPolicyAlgorithm, PPO):
         max_storage_mb: float = 4096,
     ) -> None:
         self._construct(super().__init__, locals())
-
-    def learn(
-        self: SelfCoherentPPO,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 1,
-        tb_log_name: str = "CoherentPPO",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> SelfCoherentPPO:
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

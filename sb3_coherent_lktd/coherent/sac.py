@@ -1,18 +1,16 @@
 """SAC with coherent exploration."""
 
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch as th
 from stable_baselines3 import SAC
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_coherent_lktd.coherent.off_policy import CoherentOffPolicyAlgorithm
 from sb3_coherent_lktd.coherent.sac_policies import CoherentSACCnnPolicy, CoherentSACMultiInputPolicy, CoherentSACPolicy
-
-SelfCoherentSAC = TypeVar("SelfCoherentSAC", bound="CoherentSAC")
 
 
 class CoherentSAC(CoherentOffPolicyAlgorithm, SAC):
@@ -83,14 +81,3 @@ class CoherentSAC(CoherentOffPolicyAlgorithm, SAC):
         restart_on_update: bool = False,
     ) -> None:
         self._construct(super().__init__, locals())
-
-    def learn(
-        self: SelfCoherentSAC,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 4,
-        tb_log_name: str = "CoherentSAC",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> SelfCoherentSAC:
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

@@ -1,6 +1,5 @@
 """SAC's and TQC's policies around a :class:`CoherentActor`. Saved models refer to these classes by module path."""
 
-import warnings
 from typing import Any
 
 from sb3_contrib.tqc.policies import TQCPolicy
@@ -44,15 +43,6 @@ class _CoherentActorPolicy(CoherentPolicy):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self.actor.settings() | {"adaptive_noise": self.actor.adaptive_noise}
-
-    def set_training_mode(self, mode: bool) -> None:
-        if mode and self._has_stock_algorithm:
-            warnings.warn(
-                "A stock algorithm acts with this coherent policy's marginal, so `beta` has no effect. "
-                f"Coherent exploration needs {self.trained_by}.",
-                stacklevel=2,
-            )
-        super().set_training_mode(mode)
 
 
 class CoherentSACPolicy(_CoherentActorPolicy, SACPolicy):  # type: ignore[misc]

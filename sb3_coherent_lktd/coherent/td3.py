@@ -5,7 +5,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Iterator
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -15,7 +15,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise, NormalActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.td3.policies import TD3Policy
 from torch import Tensor, nn
 
@@ -26,8 +26,6 @@ from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.calls import hooked
 from sb3_coherent_lktd.common.settings import setting
 from sb3_coherent_lktd.core import chain
-
-SelfCoherentTD3 = TypeVar("SelfCoherentTD3", bound="CoherentTD3")
 
 DEFAULT_NOISE_STD = 0.1
 #: At each step the weight noise grows by at most this part, and shrinks by at most ``FASTEST_FALL`` times as much.
@@ -108,10 +106,12 @@ class CoherentTD3Policy(CoherentPolicy, CoherentLayer, TD3Policy):
         """Given nothing but an observation, or under a stock algorithm, it adds no noise, as TD3 does."""
         if deterministic is None:
             deterministic = state is None and episode_start is None and not self.is_acting
+        # Stock TD3 asks for random actions, and means none. A policy that was saved alone comes with its `beta`.
+        is_stock = not self.is_adopted and self.noise_settings.beta is None
         was_acting = self.is_acting
         self._thread.is_acting &= not deterministic  # TD3's actor has no such argument.
         try:
-            return super().predict(observation, state, episode_start, deterministic or self._has_stock_algorithm)
+            return super().predict(observation, state, episode_start, deterministic or is_stock)
         finally:
             self._thread.is_acting = was_acting
 
@@ -246,14 +246,3 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Return an action and the state of its noise. Given nothing but an observation it adds no noise, as TD3 does."""
         return super().predict(observation, state, episode_start, deterministic)
-
-    def learn(
-        self: SelfCoherentTD3,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 4,
-        tb_log_name: str = "CoherentTD3",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> SelfCoherentTD3:
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

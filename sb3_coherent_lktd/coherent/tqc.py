@@ -1,18 +1,16 @@
 """TQC with coherent exploration."""
 
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch as th
 from sb3_contrib import TQC
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_coherent_lktd.coherent.off_policy import CoherentOffPolicyAlgorithm
 from sb3_coherent_lktd.coherent.sac_policies import CoherentTQCCnnPolicy, CoherentTQCMultiInputPolicy, CoherentTQCPolicy
-
-SelfCoherentTQC = TypeVar("SelfCoherentTQC", bound="CoherentTQC")
 
 
 class CoherentTQC(CoherentOffPolicyAlgorithm, TQC):
@@ -70,14 +68,3 @@ class CoherentTQC(CoherentOffPolicyAlgorithm, TQC):
         restart_on_update: bool = False,
     ) -> None:
         self._construct(super().__init__, locals())
-
-    def learn(
-        self: SelfCoherentTQC,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 4,
-        tb_log_name: str = "CoherentTQC",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> SelfCoherentTQC:
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

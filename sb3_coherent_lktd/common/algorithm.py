@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
 
 from sb3_coherent_lktd.common import checks, migrations, saving
 from sb3_coherent_lktd.common.calls import keeping_grad_mode
@@ -47,9 +48,14 @@ class CheckedAlgorithm(BaseAlgorithm):
         self._check_step(self._last_obs)
         return result
 
-    def learn(self: SelfChecked, *args: Any, **kwargs: Any) -> SelfChecked:
+    def learn(
+        self: SelfChecked, total_timesteps: int, callback: MaybeCallback = None, *args: Any, **kwargs: Any
+    ) -> SelfChecked:
+        """Train, with the arguments of SB3's ``learn``. TensorBoard's run is named after the class by default."""
+        if len(args) < 2 and kwargs.get("tb_log_name") is None:
+            kwargs["tb_log_name"] = type(self).__name__
         with keeping_grad_mode():
-            return super().learn(*args, **kwargs)  # type: ignore[safe-super]
+            return super().learn(total_timesteps, callback, *args, **kwargs)  # type: ignore[safe-super]
 
     def predict(self, observation: Any, *args: Any, **kwargs: Any) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         checks.check_observation(observation)
@@ -96,6 +102,9 @@ class CheckedAlgorithm(BaseAlgorithm):
         """Return what gives the state of each further file of the zip, by the name that ``exclude`` knows it by."""
         return {}
 
+    def _load_attachments(self, path: saving.ModelPath) -> None:
+        """Read those files."""
+
     def save(self, path: saving.ModelPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save the model, as in SB3. If that fails, an earlier file at ``path`` is kept."""
         exclude, content = list(exclude or ()), io.BytesIO()
@@ -111,4 +120,6 @@ class CheckedAlgorithm(BaseAlgorithm):
     @classmethod
     def load(cls: type[SelfChecked], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfChecked:
         """Load a model, with the arguments of SB3's ``load``."""
-        return super().load(path, *args, **kwargs, _saved_header=saving.read_header(path))
+        model = super().load(path, *args, **kwargs, _saved_header=saving.read_header(path))
+        model._load_attachments(path)
+        return model

@@ -1,19 +1,14 @@
 """Action masks for the DQN classes, as in sb3-contrib: true marks an action that is allowed."""
 
 import contextlib
-import warnings
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_coherent_lktd.common import choices, replay
+from sb3_coherent_lktd.common import choices
 from sb3_coherent_lktd.common.calls import hooked
-from sb3_coherent_lktd.common.masked_evaluation import current_masks, mask_evaluations, offers_masks
-from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
 
 
 def read_masks(masks: Any, shape: tuple[int, ...], sizes: list[int]) -> np.ndarray:
@@ -52,50 +47,3 @@ def redraw_forbidden(actions: np.ndarray, masks: Any, space: spaces.Space) -> np
             if not mask[span][row[dimension]]:
                 row[dimension] = np.random.choice(np.flatnonzero(mask[span]))
     return rows.reshape(np.shape(actions))
-
-
-class MaskedAlgorithm(CheckedOffPolicyAlgorithm):
-    """Holds to an environment's ``action_masks()``, and stores them for the targets."""
-
-    q_net: Any
-    _has_masks = False
-
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        result = super()._setup_learn(*args, **kwargs)
-        self._has_masks = self.env is not None and offers_masks(self.env)
-        if self._has_masks and not replay.is_plain(self.replay_buffer):
-            warnings.warn("With this replay buffer `action_masks()` holds for acting, and not for the targets.", stacklevel=2)
-        return result
-
-    def _init_callback(self, *args: Any, **kwargs: Any) -> BaseCallback:
-        mask_evaluations(callback := super()._init_callback(*args, **kwargs))
-        return callback
-
-    def _action_masks(self) -> np.ndarray | None:
-        if self.env is None or not self._has_masks:
-            return None
-        return current_masks(self.env)
-
-    def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
-        if (masks := self._action_masks()) is None:
-            return super()._sample_action(*args, **kwargs)
-        with masking(self.q_net, masks):
-            actions = redraw_forbidden(super()._sample_action(*args, **kwargs)[0], masks, self.action_space)
-        return actions, actions
-
-    def _store_transition(
-        self,
-        replay_buffer: ReplayBuffer,
-        buffer_action: np.ndarray,
-        new_obs: np.ndarray | dict[str, np.ndarray],
-        reward: np.ndarray,
-        dones: np.ndarray,
-        infos: list[dict[str, Any]],
-    ) -> None:
-        row, masks = replay_buffer.pos, self._action_masks()
-        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
-        if (stored := replay.next_masks(replay_buffer, create=masks is not None)) is not None:
-            stored[row] = True if masks is None else masks
-            # After an episode the environment has been reset, so the mask where a time limit struck is unknown.
-            for index in np.flatnonzero(dones) if masks is not None else ():
-                stored[row, index] = not infos[index].get("TimeLimit.truncated", False)

@@ -18,6 +18,7 @@ _MOVED = {
     "chains.settings": {"ChainSettings": "critic.settings:MemberSettings"},
     "chains.learner": {"Learner": "critic.learner:Learner"},
     "chains.network": {"ChainNetwork": "agents.q_network:EnsembleQNetwork"},
+    "lktd.follower": {"_Hook": "common.calls:WeakCall"},
 }
 
 

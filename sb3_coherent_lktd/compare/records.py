@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sb3_coherent_lktd.common import saving
+from sb3_coherent_lktd.compare.stamp import code_stamp
 from sb3_coherent_lktd.compare.study import Run, Study
 
 Record = dict[str, Any]
@@ -40,6 +41,7 @@ def write(path: Path, logs: Path, run: Run, result: Record, files: dict[str, byt
     partial.rename(target)
 
     record = dict(zip(("arm", "env", "seed", "settings"), run.key, strict=True)) | {"format_version": saving.FORMAT_VERSION}
+    record["code"] = code_stamp()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))

@@ -140,13 +140,18 @@ def _cells(
 
 
 def _check_model(arms: Section, name: str, env: str, entry: entries.Entry) -> None:
-    """Build a model, and put an error on the line of the parameter that it names, or else on the arm's."""
-    try:
-        entries.build(entry.algo, env, entry.hyperparams)
-    except Exception as error:
-        sections = [each.section("params") for each in (arms.section(name), arms.section(name).section("on").section(env))]
-        named = [(section, key) for section in sections for key in section if re.search(rf"\b{re.escape(key)}\b", str(error))]
-        section, key = named[-1] if named else (arms, name)
+    """Build a model, and put an error on the line of the parameter without which it builds, or else on the arm's."""
+
+    def fault(without: str | None = None) -> Exception | None:
+        try:
+            entries.build(entry.algo, env, {key: value for key, value in entry.hyperparams.items() if key != without})
+        except Exception as error:
+            return error
+        return None
+
+    if (error := fault()) is not None:
+        sections = [each.section("params") for each in (arms.section(name).section("on").section(env), arms.section(name))]
+        section, key = next(((each, key) for each in sections for key in each if fault(key) is None), (arms, name))
         with section.at(key):
             raise ValueError(f"{entry.algo} cannot be built on {env}: {error or type(error).__name__}") from error
 

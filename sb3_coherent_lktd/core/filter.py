@@ -18,7 +18,7 @@ from sb3_coherent_lktd.core.chain import coherent_variance, with_bias
 #: Most steps in one Cholesky factorisation. Longer sequences are cut up, which keeps time linear in their length.
 CHUNK_LENGTH = 64
 
-#: The :func:`conditioning` above which the filter works in float64. ``scripts/measure_precision.py`` measures it.
+#: The :func:`conditioning` above which the filter works in float64. ``benchmarks/precision.py`` measures it.
 #: With a beta of 0.01 or more the conditioning stays below 51, whatever the noise.
 FLOAT32_CONDITIONING = 60.0
 

@@ -1,6 +1,7 @@
 """Q-learning with LKTD."""
 
 import inspect
+import io
 import math
 import warnings
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_coherent_lktd.common import checks, replay, saving
@@ -26,15 +27,17 @@ from sb3_coherent_lktd.lktd.optimizer import LKTD
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
 from sb3_coherent_lktd.lktd.settings import SAMPLER
 from sb3_coherent_lktd.offline.training import OfflineAlgorithm
-from sb3_coherent_lktd.posterior.algorithm import EnsembleAlgorithm
 from sb3_coherent_lktd.posterior.critics import ChoiceCritic
+from sb3_coherent_lktd.posterior.ensemble import Ensemble, read_state
+from sb3_coherent_lktd.posterior.intervals import Intervals
+from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
 
 SelfLKTDDQN = TypeVar("SelfLKTDDQN", bound="LKTDDQN")
 
 TARGET_UPDATE_INTERVAL = 250
 
 
-class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
+class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
     """Q-learning on squared errors, with the sampler of *A Sampling Framework for Value-Based Reinforcement Learning*.
 
     It takes every argument of SB3's ``DQN``, some with other defaults, and the keyword-only ones below.
@@ -71,6 +74,7 @@ class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
     temperature, prior_std, td_error_std, population = View(), View(), View(), View()
     method, alpha, inner_steps, inner_decay = View(), View(), View(), View()
     semi_gradient, action_inverse_temperature, init_from_prior, optimizer_class = View(), View(), View(), View()
+    ensemble_size, ensemble_interval, max_storage_mb = View(), View(), View()
     learning_rate: Any = View()
     max_grad_norm: Any = View()
     #: Whether the constructor was given a temperature, which may equal the default
@@ -145,6 +149,7 @@ class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
 
     def _setup_model(self) -> None:
         super()._setup_model()
+        self._intervals = Intervals()
         self._sampler, optimizer = sampler.Sampler(self.q_net, self.settings), self.policy.optimizer
         if isinstance(optimizer, LKTD):
             if self.td_error_std is None and getattr(self.q_net, "net_arch", None):  # The rule is not for linear models.
@@ -169,11 +174,22 @@ class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
         """
         optimizer = self.policy.optimizer
         self._sampler.linearizer.follow(self.q_net)
-        self._setup_ensemble(self.q_net, optimizer)
+        self._setup_ensemble()
         if isinstance(optimizer, LKTD):
             self.settings.update({name: getattr(optimizer.settings, name) for name in SAMPLER})  # A new one brings its own.
             optimizer.settings, optimizer.replay_size = self.settings, WeakCall(self._replay_size)
             optimizer.follow(self.q_net)
+
+    def _setup_ensemble(self) -> None:
+        """Follow the model's settings as they are now. The members are kept unless the network has changed its shape."""
+        ensemble = Ensemble(self.q_net, self.settings)
+        if hasattr(self, "ensemble"):
+            self.ensemble.listen_to(None)
+            if self.ensemble.shapes == ensemble.shapes:
+                ensemble.load_state_dict(self.ensemble.state_dict())
+        ensemble.listen_to(self.policy.optimizer)
+        # The size is saved, so that no later default can cut the ensemble short.
+        self.ensemble, self.ensemble_size = ensemble, ensemble.size
 
     def _replay_size(self) -> int | None:
         buffer = vars(self).get("replay_buffer")
@@ -236,25 +252,14 @@ class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
         plain.policy.load_state_dict(self.policy.state_dict())
         return plain
 
-    def learn(
-        self: SelfLKTDDQN,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 4,
-        tb_log_name: str | None = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> SelfLKTDDQN:
-        tb_log_name = tb_log_name or type(self).__name__
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
-
     def set_parameters(self, *args: Any, **kwargs: Any) -> None:
-        """Set the weights, as in SB3. The model's own LKTD arguments win over those in a saved optimizer."""
+        """Set the weights, as in SB3, and empty the ensemble. The model's LKTD arguments win over a saved optimizer's."""
         own, optimizer = {name: getattr(self, name) for name in SAMPLER}, self.policy.optimizer
         try:
             super().set_parameters(*args, **kwargs)
         finally:
             self.settings.update(own)
+        self.ensemble.clear()
         for group in () if isinstance(optimizer, LKTD) else optimizer.param_groups:
             # The saved optimizer was of another class. torch adds the one key to any optimizer's defaults when it loads.
             if "prior_std" in group or optimizer.defaults.keys() - group.keys() - {"differentiable"}:
@@ -267,7 +272,16 @@ class LKTDDQN(EnsembleAlgorithm, OfflineAlgorithm, CheckedDQN):
         return super()._values_to_save() | {"policy_kwargs": PolicyKwargs.as_given(self.policy_kwargs)}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_sampler"]
+        return [*super()._excluded_save_params(), "_sampler", "_intervals", "ensemble"]
+
+    def _attachments(self) -> dict[str, Callable[[], Any]]:
+        return {"intervals": lambda: self._intervals.state_dict(self._critic()), "ensemble": self.ensemble.state_dict}
+
+    def _load_attachments(self, path: saving.ModelPath) -> None:
+        self._intervals.load_from_zip(path, self)
+        remedy = "Pass `ensemble_size=0` to `load` to go without it."
+        if self.ensemble.size and (content := saving.read_member(path, "ensemble.pt", remedy)) is not None:
+            self.ensemble.load_state_dict(read_state(io.BytesIO(content), "The saved model's ensemble.pt", remedy))
 
     @classmethod
     def load(

@@ -1,13 +1,11 @@
 """Langevinized Kalman temporal difference learning, as a torch optimizer."""
 
-import inspect
 import math
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.policies import BaseModel
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
@@ -15,9 +13,9 @@ from torch.optim.optimizer import ParamsT
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.core import langevin
 from sb3_coherent_lktd.core.jacobian import ByWeight, Jacobian, Linearization, norm
-from sb3_coherent_lktd.lktd.follower import WHAT_WORKS, Follower
 from sb3_coherent_lktd.lktd.logs import StepMeans
 from sb3_coherent_lktd.lktd.settings import ARGUMENTS, PER_GROUP, SAMPLER, Group, SamplerSettings
+from sb3_coherent_lktd.lktd.tracer import BackwardTracer
 
 MEASURE_INTERVAL = 50
 #: With these in a saved group, a stock model's Adam can take our state in ``set_parameters`` and go on.
@@ -66,14 +64,14 @@ class LKTD(th.optim.Optimizer):
         given = locals() | {"temperature": SamplerSettings.temperature if temperature is None else temperature}
         defaults = checks.read_all(ARGUMENTS, {name: given[name] for name in ARGUMENTS})
         self.settings: Any = SamplerSettings(**{name: defaults[name] for name in SAMPLER})
-        self._start(_owner_of(params))
+        self._start()
         super().__init__(params, defaults)
         unused = [name for name in ("alpha", "inner_steps", "inner_decay") if defaults[name] != getattr(SamplerSettings, name)]
         if defaults["method"] == "kalman" and unused:
             warnings.warn(f"{checks.listed(unused)}: no effect unless `method` is 'augmented'.", stacklevel=2)
 
-    def _start(self, owner: nn.Module | None) -> None:
-        self._follower, self._steps = Follower(owner), 0
+    def _start(self) -> None:
+        self._tracer, self._steps = BackwardTracer(), 0
         #: What ``population="replay"`` stands for, which only a model can say
         self.replay_size: Callable[[], int | None] = lambda: None
         #: The errors, and the squared changes that drift and noise make in the outputs, at every 50th step.
@@ -95,28 +93,29 @@ class LKTD(th.optim.Optimizer):
         shared = SAMPLER.keys() - (given.keys() & PER_GROUP)
         self.settings.update({name: given[name] for name in shared & given.keys()})
         self.param_groups[-1] = Group(self, param_group, leave_out=shared)  # type: ignore[call-overload]
-        self._follower.add(param_group["params"])
+        self._tracer.add(param_group["params"])
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         state["param_groups"] = [_ADAM_DEFAULTS | group for group in state["param_groups"]]
-        if isinstance(self.settings, SamplerSettings):  # A model that shares its own settings saves them itself.
+        is_in_policy = all(isinstance(network, BaseModel) for network in self._tracer.networks)
+        if is_in_policy and isinstance(self.settings, SamplerSettings):  # A model that shares its own saves them itself.
             state["arguments"] = {name: self.defaults[name] for name in SAMPLER}
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load as in torch. Of another kind of optimizer, only the learning rate is taken.
 
-        SB3 loads the state after it has built the policy, so there the arguments win that the saved one was built without.
+        SB3 loads the state after it has built the policy. So over the state of a policy's optimizer, an argument wins that
+        is neither the default nor what that one was built with.
         """
         if "prior_std" not in (first := state_dict["param_groups"][0]):
             self.param_groups[0]["lr"] = first["lr"]
             return
         super().load_state_dict(state_dict)
-        if isinstance(self._follower.owner, BaseModel):
-            for name, value in state_dict.get("arguments", {}).items():
-                if value != self.defaults[name]:
-                    setattr(self.settings, name, self.defaults[name])
+        for name, value in state_dict.get("arguments", {}).items():
+            if self.defaults[name] not in (value, getattr(SamplerSettings, name)):
+                setattr(self.settings, name, self.defaults[name])
 
     def __getstate__(self) -> dict[str, Any]:
         groups: list[Any] = self.param_groups
@@ -129,13 +128,13 @@ class LKTD(th.optim.Optimizer):
         shared = {name for name in first.keys() & SAMPLER if all(group.get(name) == first[name] for group in saved)}
         self.settings.update({name: first[name] for name in shared})
         self.param_groups = [Group(self, group, leave_out=shared | {*_ADAM_DEFAULTS}) for group in saved]  # type: ignore[misc]
-        if not hasattr(self, "_follower"):
-            self._start(None)
-            self._follower.add([parameter for group in saved for parameter in group["params"]])
+        if not hasattr(self, "_tracer"):
+            self._start()
+            self._tracer.add([parameter for group in saved for parameter in group["params"]])
 
     def follow(self, network: nn.Module) -> None:
         """Name the module whose outputs the loss is made of. Otherwise it is found when it is first called."""
-        self._follower.follow(network)
+        self._tracer.follow(network)
 
     @th.no_grad()
     def draw_from_prior(self) -> None:
@@ -148,7 +147,7 @@ class LKTD(th.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         if any(parameter.grad is not None for group in self.param_groups for parameter in group["params"]):
             super().zero_grad(set_to_none)
-        self._follower.forget()
+        self._tracer.forget()
 
     @th.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, *, residuals: Callable[[], Tensor] | None = None) -> Any:
@@ -167,7 +166,7 @@ class LKTD(th.optim.Optimizer):
                 f"`inner_steps`={inner_steps} evaluates the network several times, so it needs `step(closure)`, "
                 "and stock DQN passes none. Use `inner_steps`=1, `method`='kalman' or the class LKTDDQN."
             )
-        start = {parameter: parameter.clone() for parameter in self._follower.parameters} if inner_steps > 1 else {}
+        start = {parameter: parameter.clone() for parameter in self._tracer.parameters} if inner_steps > 1 else {}
         try:
             result, linearization = self._linearize(closure, residuals)
             offsets = self._move(linearization, None, 1.0)
@@ -177,7 +176,7 @@ class LKTD(th.optim.Optimizer):
             for parameter, value in start.items():
                 parameter.copy_(value)
             raise
-        self._follower.finish_step()
+        self._tracer.finish_step()
         self._steps += 1
         return result
 
@@ -185,7 +184,7 @@ class LKTD(th.optim.Optimizer):
         self, closure: Callable[[], Any] | None, residuals: Callable[[], Tensor] | None
     ) -> tuple[Any, Linearization]:
         if residuals:
-            linearization = self._follower.from_function(residuals)
+            linearization = self._tracer.from_function(residuals)
             return linearization.errors, linearization
         result = None
         if closure:
@@ -194,7 +193,7 @@ class LKTD(th.optim.Optimizer):
                 result = closure()
         if isinstance(result, Linearization):
             return result, result
-        return result, self._follower.from_backward(self.param_groups[0]["loss_scale"])
+        return result, self._tracer.from_backward(self.param_groups[0]["loss_scale"])
 
     def _move(self, linearization: Linearization, offsets: Tensor | None, decay: float) -> Tensor | None:
         """Take Algorithm 1's step, or an inner one of Algorithm 2, whose offsets come in and go out."""
@@ -232,19 +231,3 @@ class LKTD(th.optim.Optimizer):
         # If all of a step's memory were freed, it would go back to the system, and be faulted in again at every step.
         self._last_increments = increments
         return next_offsets
-
-
-def _owner_of(params: ParamsT) -> nn.Module | None:
-    """Return the module whose ``parameters()`` these are, if they come straight from that call.
-
-    A part of an SB3 policy that has no optimizer yet is being built with this one, which only a Q-network can be.
-    """
-    owner = inspect.getgeneratorlocals(params).get("self") if inspect.isgenerator(params) else None
-    if isinstance(owner, BaseModel) and not hasattr(owner, "optimizer"):
-        refuse_actor(type(owner).__name__, hasattr(owner, "action_dist"), owner.action_space)
-    return owner if isinstance(owner, nn.Module) else None
-
-
-def refuse_actor(name: str, is_stochastic: bool, action_space: spaces.Space) -> None:
-    if is_stochastic or not isinstance(action_space, spaces.Discrete):
-        raise ValueError(f"LKTD cannot train {name}: a policy gradient has no errors to observe. {WHAT_WORKS}")

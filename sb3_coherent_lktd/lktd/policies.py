@@ -9,13 +9,19 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 from torch import Tensor, nn
 
-from sb3_coherent_lktd.common.calls import hooked
+from sb3_coherent_lktd.common.calls import WeakCall, hooked
 from sb3_coherent_lktd.core.jacobian import Linearized, perceptron_jacobian
-from sb3_coherent_lktd.lktd.follower import WHAT_WORKS
-from sb3_coherent_lktd.lktd.optimizer import LKTD, refuse_actor
+from sb3_coherent_lktd.lktd.optimizer import LKTD
+from sb3_coherent_lktd.lktd.tracer import WHAT_WORKS, refuse_actor
 
 #: An activation's derivative, from its output
 _SLOPES: dict[type, Callable[[Tensor], Tensor]] = {nn.ReLU: th.sign, nn.Tanh: lambda output: 1 - output.square()}
+
+
+def _is_unaltered(module: nn.Module) -> bool:
+    """Whether a call of it runs no code of a user's. The optimizer's own hooks do nothing without gradients."""
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    return "forward" not in vars(module) and all(isinstance(hook, WeakCall) for hook in hooks)
 
 
 class LKTDQNetwork(QNetwork):
@@ -27,8 +33,16 @@ class LKTDQNetwork(QNetwork):
         is_perceptron = {*map(type, layers)} == {nn.Linear} and {*map(type, activations)} <= {*_SLOPES}
         if not is_perceptron or [*self.features_extractor.parameters()]:
             return None
-        with th.no_grad(), hooked(layers, lambda layer, args, output: inputs.append(args[0])):
-            values = self(observations)
+        with th.no_grad():
+            if type(self) is LKTDQNetwork and all(map(_is_unaltered, (self, self.q_net, *modules))):
+                values = self.extract_features(observations, self.features_extractor)
+                for module in modules:
+                    if type(module) is nn.Linear:
+                        inputs.append(values)
+                    values = module.forward(values)
+            else:
+                with hooked(layers, lambda layer, args, output: inputs.append(args[0])):
+                    values = self(observations)
         if not (len(inputs) == len(layers) > len(activations) and all(item.shape[:-1] == values.shape[:1] for item in inputs)):
             return None
         slopes = [_SLOPES[type(activation)](output) for activation, output in zip(activations, inputs[1:], strict=True)]
@@ -51,6 +65,10 @@ class LKTDPolicy(DQNPolicy):
         super()._build(lr_schedule)
         if isinstance(self.optimizer, LKTD):
             self.optimizer.follow(self.q_net)
+
+    def set_training_mode(self, mode: bool) -> None:
+        if not mode == self.training == self.q_net.training:  # SB3 asks at every step, and torch would visit every module.
+            super().set_training_mode(mode)
 
     def make_q_net(self) -> QNetwork:
         if super().make_q_net != DQNPolicy.make_q_net.__get__(self):  # Another base of the user's class has its own.

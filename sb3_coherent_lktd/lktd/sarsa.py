@@ -12,8 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 
 from sb3_coherent_lktd.common import checks
-from sb3_coherent_lktd.lktd import behaviour, sampler
-from sb3_coherent_lktd.lktd.buffers import SarsaBuffer
+from sb3_coherent_lktd.lktd import behaviour, buffers, sampler
 from sb3_coherent_lktd.lktd.dqn import LKTDDQN
 
 
@@ -37,10 +36,10 @@ class LKTDSARSA(LKTDDQN):
         raise ValueError("SARSA needs the next actions, which logged data lacks. LKTDDQN and CoherentDQN take such data.")
 
     def _check_replay_buffer(self, buffer: ReplayBuffer) -> None:
-        SarsaBuffer.of(buffer).check()
+        buffers.check(buffer)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        SarsaBuffer.of(self.replay_buffer).check()
+        buffers.check(self.replay_buffer)
         return super()._setup_learn(*args, **kwargs)
 
     def _sample_action(
@@ -60,8 +59,9 @@ class LKTDSARSA(LKTDDQN):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        buffer = SarsaBuffer.of(replay_buffer)
-        super()._store_transition(buffer, buffer_action, new_obs, reward, dones, infos)
+        stored, row = buffers.next_actions(replay_buffer), replay_buffer.pos
+        stored[row] = buffers.UNKNOWN
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         actions, _ = self._sample_action(self.learning_starts, n_envs=self.n_envs)
         self._planned = self._last_obs, actions
         following = actions.copy()
@@ -69,12 +69,12 @@ class LKTDSARSA(LKTDDQN):
             # During the warm-up every action is uniform, whatever the observation.
             if dones[index] and info.get("TimeLimit.truncated") and self.num_timesteps >= self.learning_starts:
                 following[index] = self.predict(info["terminal_observation"])[0]
-        buffer.next_actions[buffer.pos - 1] = following
+        stored[row] = following
 
     def _sample_batch(self, batch_size: int) -> tuple[Any, th.Tensor | None]:
-        buffer = SarsaBuffer.of(self.replay_buffer)
+        buffer: Any = self.replay_buffer
         if (batch := self._masked_batch(batch_size)) is None:
-            return buffer.sample_with_next_actions(batch_size, self._vec_normalize_env)
+            return buffers.sample(buffer, batch_size, self._vec_normalize_env)
         return sampler.as_samples(batch, self.device), buffer.to_torch(buffer.next_actions[batch.outcomes[0].places])
 
     def _target_policy(self) -> Callable[[th.Tensor], th.Tensor]:

@@ -4,11 +4,11 @@ import dataclasses
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sb3_coherent_lktd.offline.advice import Advisor
 from sb3_coherent_lktd.offline.evaluation import MIN_EPISODES, PolicyValue, evaluate_offline
 from sb3_coherent_lktd.offline.table import Log
 from sb3_coherent_lktd.posterior.summary import PosteriorWarning
@@ -22,7 +22,8 @@ _ADVISED = 20_000
 
 @dataclass
 class Improvement:
-    model: Advisor
+    #: A CoherentDQN or a CoherentDDPG
+    model: Any
     #: The learned policy's, on the held-out rows, with the log's behaviour as its baseline
     value: PolicyValue
     #: Whether the model has gone back to a clone of that behaviour, as the learned policy showed no gain
@@ -45,7 +46,7 @@ def split(log: Log, seed: int) -> tuple[Log, Log]:
     return log.at(~is_held), log.at(is_held)
 
 
-def improve(cls: type[Advisor], log: Log, gamma: float, seed: int, say: Callable[[str], None]) -> Improvement:
+def improve(cls: Any, log: Log, gamma: float, seed: int, say: Callable[[str], None]) -> Improvement:
     """:param say: It is told of each stage as that starts."""
     learned_from, held_out = split(log, seed)
     rows = log.table.iloc[held_out.rows[:: len(held_out) // _ADVISED + 1]]

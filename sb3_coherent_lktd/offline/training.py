@@ -1,5 +1,6 @@
 """Fill a replay buffer from a log, and train on it with no environment."""
 
+import dataclasses
 import time
 import warnings
 from collections import deque
@@ -192,6 +193,17 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
                 real = spaces.Dict([(key, real[key]) for key in self.observation_space])
             self.observation_space, self._space_is_guessed = real, False
         super().set_env(env, force_reset)
+
+    def _encoded(self, observation: Any) -> Any:
+        return observation if self.schema is None else self.schema.by_name(observation)
+
+    def _read_settings(self) -> None:
+        super()._read_settings()
+        if isinstance(self.schema, dict):
+            self.schema = Schema(**self.schema)
+
+    def _values_to_save(self) -> dict[str, Any]:
+        return super()._values_to_save() | {"schema": self.schema and dataclasses.asdict(self.schema)}
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_is_offline", "_stand_in"]

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from sb3_coherent_lktd.common import saving
 from sb3_coherent_lktd.posterior.critics import ChoiceCritic
 from sb3_coherent_lktd.posterior.ensemble import Ensemble, EnsembleSettings, read_state
+from sb3_coherent_lktd.posterior.intervals import Intervals
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
 
 #: The seconds between two saves during training
@@ -39,6 +40,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         super().__init__(verbose)
         self.settings = EnsembleSettings(ensemble_size, ensemble_interval, max_storage_mb)
         self.save_path = save_path and os.fspath(save_path)
+        self._intervals = Intervals()
         self._hooks: dict[str, RemovableHandle] = {}
 
     @property
@@ -99,7 +101,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         self._write(path, solve=True)
 
     def _write(self, path: saving.ModelPath, solve: bool) -> None:
-        state = self.ensemble.state_dict() | {"intervals": self._intervals_state() if solve else None}
+        state = self.ensemble.state_dict() | {"intervals": self._intervals.state_dict(self._critic()) if solve else None}
         with saving.replacing(path, "pt") as file:
             th.save(state, file)  # type: ignore[arg-type]
 
@@ -115,5 +117,5 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         callback.init_callback(model)
         callback.ensemble.load_state_dict(state)
         if state.get("intervals"):
-            callback._load_intervals(state["intervals"])
+            callback._intervals.load_state_dict(state["intervals"], model)
         return callback

@@ -1,6 +1,7 @@
 """The closed-form Q-values of a model's replay buffer, with draws of their error. They are solved for when first asked."""
 
 import dataclasses
+import io
 import threading
 import warnings
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from torch import Tensor
 
-from sb3_coherent_lktd.common import replay
+from sb3_coherent_lktd.common import replay, saving
 from sb3_coherent_lktd.common.calls import evaluating
 from sb3_coherent_lktd.lstd import encoding, errors, solver, support
 from sb3_coherent_lktd.lstd.basis import Basis
@@ -89,24 +90,19 @@ class _Solved(NamedTuple):
     data: Any
 
 
-class HasIntervals:
-    """Keeps the :class:`QSamples` of a model, or of a callback's model, for as long as they hold."""
+class Intervals:
+    """Keeps a model's :class:`QSamples` for as long as they hold.
+
+    Its methods take the model's critic, or ``None`` if the user has asked for the networks' own samples.
+    """
 
     _solved: _Solved | None = None
 
-    @property
-    def _owner(self) -> Any:
-        return self
-
-    def _critic(self) -> Critic | None:
-        """Return ``None`` if the user has asked for the networks' own samples."""
-        raise NotImplementedError
-
-    def _closed_form(self) -> QSamples | None:
+    def get(self, critic: Critic | None) -> QSamples | None:
         """Return ``None`` also if there is no data to solve on, and nothing was loaded for these weights."""
-        if (critic := self._critic()) is None:
+        if critic is None:
             return None
-        model = self._owner
+        model = critic.model
         buffer: Any = vars(model).get("replay_buffer")
         with _LOCK:
             if self._solved and self._solved.weights != _fingerprint(model):
@@ -118,17 +114,21 @@ class HasIntervals:
                     self._solved = _Solved(samples, _fingerprint(model), data)
             return self._solved.samples if self._solved else None
 
-    def _intervals_state(self) -> dict[str, Any] | None:
+    def state_dict(self, critic: Critic | None) -> dict[str, Any] | None:
         try:
-            samples = self._closed_form()
+            samples = self.get(critic)
         except Exception as error:  # The weights matter more, and a user's buffer or network may fail in any way.
             warnings.warn(f"The model is saved without its intervals, as solving for them failed: {error!r}", stacklevel=3)
             return None
         return None if samples is None else dataclasses.asdict(samples)
 
-    def _load_intervals(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], model: Any) -> None:
         samples = dataclasses.replace(QSamples(**state), basis=Basis(**state["basis"]))
-        self._solved = _Solved(samples, _fingerprint(self._owner), None)
+        self._solved = _Solved(samples, _fingerprint(model), None)
+
+    def load_from_zip(self, path: saving.ModelPath, model: Any) -> None:
+        if (content := saving.read_member(path, "intervals.pt")) is not None:
+            self.load_state_dict(th.load(io.BytesIO(content), weights_only=True), model)
 
 
 def _fingerprint(model: Any) -> list[float]:

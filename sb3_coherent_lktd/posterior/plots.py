@@ -15,21 +15,22 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from numpy.typing import ArrayLike
+from stable_baselines3 import DDPG
 
 from sb3_coherent_lktd.common import checks
-from sb3_coherent_lktd.posterior.continuous import ActionSweep, BoxPredictor
-from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor, Observation
+from sb3_coherent_lktd.posterior.continuous import ActionSweep
+from sb3_coherent_lktd.posterior.predictor import Observation
 from sb3_coherent_lktd.posterior.summary import QPosterior
 
 Bounds = tuple[tuple[float, float], tuple[float, float]]
-Predictor = EnsemblePredictor | BoxPredictor | ActionSweep
+Predictor = Any  # a model or a callback with `predict_q`, or an `ActionSweep`
 
 #: The values of a Box action that stand side by side as discrete actions do, and those along a curve
 _FEW, _MANY = 5, 101
 
 
 def plot_q_curve(
-    model: BoxPredictor,
+    model: DDPG,
     observation: Observation,
     action_dimension: int = 0,
     *,
@@ -175,7 +176,7 @@ def draw_shares(
 
 
 def _discrete(model: Predictor, names: Sequence[str] | None, dimension: int) -> tuple[Predictor, Sequence[str] | None]:
-    if not isinstance(model, BoxPredictor):
+    if not isinstance(model, DDPG):
         return model, names
     sweep = ActionSweep(model, dimension, len(names) if names else _FEW)
     return sweep, names or [f"action[{dimension}] = {value:g}" for value in sweep.values]

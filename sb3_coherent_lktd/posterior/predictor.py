@@ -12,17 +12,23 @@ from sb3_coherent_lktd.common.masks import read_masks
 from sb3_coherent_lktd.posterior import summary
 from sb3_coherent_lktd.posterior.critics import ChoiceCritic
 from sb3_coherent_lktd.posterior.ensemble import Ensemble
-from sb3_coherent_lktd.posterior.intervals import HasIntervals
+from sb3_coherent_lktd.posterior.intervals import Intervals
 
 Observation = np.ndarray | dict[str, np.ndarray]
 
 
-class EnsemblePredictor(HasIntervals):
+class EnsemblePredictor:
     """Adds ``predict_q`` and ``ensemble_policy`` to a class that has the ensemble of a DQN."""
 
     ensemble: Ensemble
+    _intervals: Intervals
     #: Whether the members are independent, and not the states of one chain
     _independent_members = False
+
+    @property
+    def _owner(self) -> Any:
+        """The model, which a callback is not."""
+        return self
 
     def _critic(self) -> ChoiceCritic | None:
         return ChoiceCritic(self._owner)
@@ -43,7 +49,7 @@ class EnsemblePredictor(HasIntervals):
         level, (tensor, batched) = checks.between(0, 1)("level", level), self._read(observation, raw)
         sizes = choices.choice_sizes(self._owner.action_space)
         masks = None if action_masks is None else read_masks(action_masks, (replay.length(tensor), sum(sizes)), sizes)
-        if (solved := self._closed_form()) and (critic := self._critic()):
+        if (critic := self._critic()) and (solved := self._intervals.get(critic)):
             samples, independent, bounds = solved.of_options(critic, tensor, masks), True, solved.bounds
         else:
             samples, independent, bounds = self._member_values(tensor, masks), self._independent_members, summary.UNBOUNDED

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
@@ -42,7 +42,7 @@ class QPosterior:
     #: 1 if the older and the newer half of the members agree, and more if not. NaN for independent members.
     split_rhat: float
     #: What each action is expected to lose against the best, over the members. Its minimum is what is at stake.
-    regret: np.ndarray = field(default_factory=lambda: np.empty(0))
+    regret: np.ndarray
 
 
 def student_interval(samples: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:

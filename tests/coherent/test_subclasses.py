@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from sb3_contrib import TRPO, MaskablePPO, RecurrentPPO
+from sb3_contrib import TRPO
 from stable_baselines3.common.distributions import (
     DiagGaussianDistribution,
     SquashedDiagGaussianDistribution,
@@ -281,10 +281,25 @@ def test_a_policy_need_not_be_ready_when_it_is_built(algo):
     assert assert_coherent_and_consistent(model)["gaussian_actions"].min() > 5
 
 
-@pytest.mark.parametrize("other", [TRPO, MaskablePPO, RecurrentPPO])
-def test_other_algorithms_are_told_what_works(other):
-    with pytest.raises(ValueError, match=f"{other.__name__} cannot .* CoherentPPO or CoherentA2C"):
-        other(Policy, "CartPole-v1")
+def test_another_algorithm_is_told_what_works():
+    with pytest.warns(match="needs CoherentPPO or CoherentA2C"):
+        TRPO(Policy, ToyEnv(), n_steps=8, batch_size=8, device="cpu").learn(8)
+    with pytest.raises(ValueError, match="CoherentPPO or CoherentA2C"):
+        TRPO(Policy, "CartPole-v1", n_steps=8, batch_size=8, device="cpu").learn(8)
+
+
+@pytest.mark.parametrize("space", [WIDE, spaces.Discrete(3), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)], ids=str)
+def test_the_shortcut_in_acting_gives_the_run_of_the_modules_and_yields_to_a_hook(algo, space):
+    calls, fast, slow = [], *(make(algo, ToyEnv(action_space=space)) for _ in range(2))
+    late_hook = Call(step=lambda call: call.n_calls > 1 or slow.policy.value_net.register_forward_hook(note))
+
+    def note(*_):
+        calls.append(slow.policy.training)
+
+    for model, callback in (fast, None), (slow, late_hook):
+        model.set_random_seed(0)
+        model.learn(32, callback)
+    assert weights(fast).equal(weights(slow)) and calls.count(False) >= 32
 
 
 def test_another_thread_can_predict_in_the_middle_of_a_step(algo):

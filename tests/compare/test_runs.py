@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from sb3_coherent_lktd.compare import running, worker
+from sb3_coherent_lktd.compare.stamp import code_stamp
 
 COMMAND = [sys.executable, Path(__file__).parents[2] / "scripts/compare.py", "study.yml"]
 STUDY = """\
@@ -100,6 +101,7 @@ def test_it_resumes_after_ctrl_c_and_reports_a_failure(tmp_path):
     assert run["training"] == pytest.approx(
         np.loadtxt(logs / "Pendulum-v1_1/0.monitor.csv", delimiter=",", skiprows=2)[:, 0], rel=1e-3
     )
+    assert run["code"] == code_stamp()
     assert run["continuity_cost"] == pytest.approx(float((tmp_path / "cost-1").read_text()), rel=1e-3)
 
 

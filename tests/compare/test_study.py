@@ -230,13 +230,13 @@ def test_a_pair_shares_one_config(algo, tmp_path):
 )
 def test_a_wrong_pair_is_refused(script, arguments, message):
     with pytest.raises(SystemExit, match=message):
-        script("compare", *arguments.split())
+        script("sb3_coherent_lktd.compare.command", *arguments.split())
 
 
 def test_a_missing_extra_is_named(script, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "rliable", None)
     with pytest.raises(SystemExit):
-        script("compare", "study.yml")
+        script("sb3_coherent_lktd.compare.command", "study.yml")
     assert "pip install 'sb3-coherent-lktd[bench]'" in capsys.readouterr().err
 
 
@@ -248,7 +248,7 @@ def test_the_probability_of_improvement_is_rliables():
 def test_an_arms_name_stays_text_in_paths_tables_and_pictures(tmp_path, script):
     path = write(tmp_path, STUDY.replace("  stock:", "  '../$\\x{$ | <b>':"))
     store(tmp_path, load(path, False), [finished(1, 2)] * 2)
-    assert r"| ../\$\\x{\$ \| \<b\> |" in script("compare", path, "--report", "--results", tmp_path)
+    assert r"| ../\$\\x{\$ \| \<b\> |" in script("sb3_coherent_lktd.compare.command", path, "--report", "--results", tmp_path)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["logs", "study.jsonl", "study.md", "study.png", "study.yml"]
     assert len(list(tmp_path.glob("logs/*/dqn/CartPole-v1_1/output.txt"))) == 1
 

@@ -3,6 +3,7 @@
 import gc
 import io
 import itertools
+import pickle
 import sys
 import threading
 import warnings
@@ -181,13 +182,21 @@ def test_deleting_a_model_frees_its_replay_buffer_at_once(cls):
     assert buffer() is None
 
 
-def test_swaps_that_never_run_leave_other_modules_alone():
+def test_the_hook_on_all_modules_lasts_until_the_networks_first_call():
+    gc.collect()
     th.nn.Identity()(0)
     before = dict(_global_forward_pre_hooks)
-    models = [make(DQN, policy_kwargs={"optimizer_class": LKTD}) for _ in range(5)]
+    known = make(DQN, policy=LKTDPolicy), make(LKTDDQN)
     assert _global_forward_pre_hooks == before
-    optimizers = [LKTD([*model.q_net.parameters()]) for model in models]
-    assert len(_global_forward_pre_hooks) == 1 < len(optimizers)
+    swaps = [make(DQN, policy_kwargs={"optimizer_class": LKTD}) for _ in known]
+    assert len(_global_forward_pre_hooks) == 1
+    for model in swaps:
+        model.predict(np.ones(3), deterministic=True)
+    assert _global_forward_pre_hooks == before
+
+
+def test_a_network_that_was_pickled_with_its_hooks_opens():
+    assert pickle.loads(b"csb3_coherent_lktd.lktd.follower\n_Hook\n)R.")(th.nn.Identity(), ()) is None
 
 
 @pytest.mark.parametrize("cls", [LKTDDQN, DQN])

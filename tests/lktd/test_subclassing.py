@@ -263,9 +263,9 @@ def test_an_optimizers_hooks_run_in_the_users_own_mode(algo):
 
 @pytest.mark.parametrize(("cls", "env"), [(PPO, discrete_env), (SAC, ToyEnv), (TD3, ToyEnv)])
 @pytest.mark.parametrize(("policy", "policy_kwargs"), [("MlpPolicy", {"optimizer_class": LKTD}), (LKTDPolicy, {})])
-def test_an_actor_critic_is_refused_when_built_with_what_does_work(cls, env, policy, policy_kwargs):
+def test_an_actor_critic_is_refused_with_what_does_work(cls, env, policy, policy_kwargs):
     with pytest.raises(ValueError, match=r"policy gradient.*use it with DQN, LKTDDQN or LKTDSARSA"):
-        cls(policy, env(), policy_kwargs=dict(policy_kwargs), device="cpu")
+        cls(policy, env(), policy_kwargs=dict(policy_kwargs), device="cpu").learn(200)
 
 
 def test_a_part_of_an_actor_critic_may_be_fitted_by_hand():

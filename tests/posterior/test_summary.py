@@ -53,7 +53,7 @@ def test_warnings_come_when_the_samples_are_few_or_drifting(samples, level, expe
 def test_the_metrics_on_a_case_worked_by_hand():
     values = np.array([[1.0, 1, 0], [2, 0, 0]])
     mean, votes = np.array([[1.0, 2, 0], [0, 0, 0]]), np.array([[0.5, 0.3, 0.2], [0.6, 0.4, 0]])
-    q = QPosterior(mean, None, mean - 0.5, mean + 0.25, votes, None, 0.9, 100, 1)
+    q = QPosterior(mean, None, mean - 0.5, mean + 0.25, votes, None, 0.9, 100, 1, None)
     expected = {
         "mse": [2, 0.5, 0],
         "vote_mse": [0.08, 0.1, 0.02],

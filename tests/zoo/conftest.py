@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+HEADLESS = os.environ | {"OMP_NUM_THREADS": "1", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "MPLBACKEND": "Agg"}
 
 
 class Install:
@@ -25,9 +26,8 @@ class Install:
         self.run("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", *requirement)
 
     def run(self, *arguments, check=True, **variables):
-        variables |= {"OMP_NUM_THREADS": "1", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "MPLBACKEND": "Agg"}
         command = [self.executable, *map(str, arguments)]
-        result = subprocess.run(command, cwd=self.folder, env=os.environ | variables, capture_output=True, text=True)
+        result = subprocess.run(command, cwd=self.folder, env=HEADLESS | variables, capture_output=True, text=True)
         assert not check or result.returncode == 0, result.stdout + result.stderr
         return result
 

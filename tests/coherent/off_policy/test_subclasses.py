@@ -1,5 +1,7 @@
 """Users' own actors, policies and algorithms, off policy."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch as th
@@ -67,8 +69,9 @@ def test_a_stock_actor_is_refused():
 
 
 def test_crossq_is_told_what_works():
-    with pytest.raises(ValueError, match=r"CrossQ cannot .* CoherentSAC or CoherentTQC"):
-        CrossQ(CoherentSACPolicy, ToyEnv())
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match="CoherentSAC or CoherentTQC"):
+        warnings.simplefilter("error", UserWarning)
+        CrossQ(CoherentSACPolicy, ToyEnv(), learning_starts=0).learn(2)
 
 
 def assert_called_and_harmless(calls, model, algo):

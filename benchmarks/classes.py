@@ -1,8 +1,8 @@
 """Time each class beside its stock parent, on one thread, and compare their peak memory. It needs the mujoco extra.
 
-python scripts/benchmark.py                  # the ratios
-python scripts/benchmark.py --growth         # what ten times the rollout, environments, batch or parameters cost
-python scripts/benchmark.py --only LKTD SAC  # the rows whose names hold one of these
+python -m benchmarks.classes                  # the ratios
+python -m benchmarks.classes --growth         # what ten times the rollout, environments, batch or parameters cost
+python -m benchmarks.classes --only LKTD SAC  # the rows whose names hold one of these
 
 Each arm trains in a process of its own, and they take turns, so that a machine's changes of pace cancel in the ratios.
 SBX has its rows if `sbx-rl` is installed.
@@ -24,7 +24,6 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 import yaml
-from result_files import print_table
 from sb3_contrib import TQC
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
@@ -42,6 +41,7 @@ from sb3_coherent_lktd import (
     CoherentTQC,
 )
 from sb3_coherent_lktd.zoo.registration import hyperparams_path
+from studies.measuring import print_table
 
 
 class Arm(NamedTuple):

@@ -6,7 +6,6 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
-from escape_runs import ARMS, LINEAR, train
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
@@ -14,6 +13,7 @@ from sb3_coherent_lktd import PosteriorWarning
 from sb3_coherent_lktd.envs.escape import ACTION_NAMES
 from sb3_coherent_lktd.envs.escape_solution import grid_centres, optimal_probabilities, optimal_q
 from sb3_coherent_lktd.posterior.plots import draw_shares, plot_q_densities, plot_value_surface
+from studies.escape_runs import ARMS, LINEAR, train
 
 PAPER, ADAM, TUNED = (ARMS[name].title for name in ("paper", "adam1e-3", "tuned"))
 

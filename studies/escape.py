@@ -1,27 +1,29 @@
 """Regenerate Tables 1 to 5 and Figures 3, 4 and 6 of the LKTD paper, on the indoor escape task.
 
-python scripts/escape.py                          # every run that the results lack, then the tables and the figures
-python scripts/escape.py --arms tuned --seeds 1 2 --no-figures --out mine.jsonl
-python scripts/escape.py --quick --out quick.jsonl --figures quick     # a few steps of everything
+python -m studies.escape                          # every run that the results lack, then the tables and the figures
+python -m studies.escape --arms tuned --seeds 1 2 --no-figures --out mine.jsonl
+python -m studies.escape --quick --out quick.jsonl --figures quick     # a few steps of everything
 """
 
 import argparse
 import itertools
 import json
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
-from escape_figures import draw_figures
-from escape_runs import ARMS, QUICK, scores, train
-from result_files import append, grouped, print_table
 from tqdm import tqdm
 
+from sb3_coherent_lktd.compare.stamp import code_stamp
 from sb3_coherent_lktd.envs import ESCAPE_ID
 from sb3_coherent_lktd.zoo.registration import hyperparams_path
+from studies.escape_figures import draw_figures
+from studies.escape_runs import ARMS, QUICK, scores, train
+from studies.measuring import print_table
 
 TABLES = {
     "mse": "Table 2: MSE of Q",
@@ -72,6 +74,20 @@ def summarise(runs: dict[str, list[dict[str, Any]]]) -> None:
     print_table(["Sampler", *names], rows)
 
 
+def append(path: Path, result: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        file.write(json.dumps(result) + "\n")
+
+
+def grouped(path: Path, *keys: str) -> dict[tuple[Any, ...], list[dict[str, Any]]]:
+    """Group the runs by ``keys``, in order of seed. A seed that was run again counts once, with its latest result."""
+    groups: dict[tuple[Any, ...], dict[int, dict[str, Any]]] = defaultdict(dict)
+    for result in map(json.loads, path.read_text().splitlines()):
+        groups[tuple(result[key] for key in keys)][result["seed"]] = result
+    return {key: [runs[seed] for seed in sorted(runs)] for key, runs in sorted(groups.items())}
+
+
 def report(runs: dict[str, list[dict[str, Any]]]) -> None:
     """Print each table, with the mean over the runs, its standard error, and in brackets the paper's figure."""
     for metric, title in TABLES.items():
@@ -111,7 +127,13 @@ def main() -> None:
     for arm, seed in tqdm([(arm, seed) for seed in seeds for arm in args.arms if (arm, seed) not in done], desc="Runs"):
         append(
             args.out,
-            {"arm": arm, "seed": seed, "settings": fingerprint(arm, args.quick), **scores(train(ARMS[arm], seed, changes))},
+            {
+                "arm": arm,
+                "seed": seed,
+                "code": code_stamp(),
+                "settings": fingerprint(arm, args.quick),
+                **scores(train(ARMS[arm], seed, changes)),
+            },
         )
     report(stored(args.out, args.quick, seeds))
     if not args.no_figures:

@@ -1,7 +1,7 @@
 """Print the measures in which section 4.2 of "A Sampling Framework for Value-Based Reinforcement Learning" compares
-LKTD with Adam. They come from the curves that ``compare.py studies/table6.yml`` stores.
+LKTD with Adam. They come from the curves that the study ``table6.yml`` has stored.
 
-python scripts/check_claims.py
+python -m studies.lktd_claims
 """
 
 import argparse
@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from result_files import print_table
 
 from sb3_coherent_lktd.compare import records, report
 from sb3_coherent_lktd.compare.study import load
+from studies.measuring import print_table
 
 ROOT = Path(__file__).parents[1]
 #: The evaluation at which a policy counts as optimal.

@@ -1,26 +1,41 @@
-"""Every Zoo command for the other names. They share an interpreter, since starting one takes most of a command's time."""
+"""Every Zoo command for every name. They share an interpreter, since starting one takes most of a command's time."""
 
+import itertools
 import json
 import re
+import subprocess
 
 import pytest
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_coherent_lktd import LKTD
+from tests.zoo.conftest import HEADLESS
 
+#: It takes a list of commands on each line, and ends each answer with a line of its own.
 DRIVER = """
 import json, runpy, sys
-for module, *words in json.loads(sys.argv[1]):
-    sys.argv = [module, *words]
-    runpy.run_module(f"rl_zoo3.{module}", run_name="__main__")
+for line in sys.stdin:
+    for module, *words in json.loads(line):
+        sys.argv = [module, *words]
+        runpy.run_module(f"rl_zoo3.{module}", run_name="__main__")
+    print("\\nanswered", flush=True)
 """
 SHORT = "--seed 1 --eval-episodes 1 --device cpu"
 QUICK = "learning_starts:0 train_freq:100 gradient_steps:1"
 ESCAPE = "sb3_coherent_lktd/IndoorEscape-v0"
 
 
-def zoo(installed, *commands):
-    return installed.run("-c", DRIVER, json.dumps([command.split() for command in commands])).stdout
+@pytest.fixture(scope="module")
+def zoo(installed):
+    def run(*commands):
+        print(json.dumps([command.split() for command in commands]), file=driver.stdin, flush=True)
+        printed = "".join(itertools.takewhile(lambda line: line != "answered\n", driver.stdout))
+        assert driver.poll() is None and "Traceback" not in printed, printed
+        return printed
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([installed.executable, "-c", DRIVER], cwd=installed.folder, env=HEADLESS, **pipes) as driver:
+        yield run
 
 
 def saved(installed, pattern):
@@ -30,6 +45,9 @@ def saved(installed, pattern):
 @pytest.mark.parametrize(
     ("name", "task", "argument", "settings"),
     [
+        ("coherent_ppo", "CartPole-v1", "beta", "n_envs:1 n_epochs:1"),
+        ("coherent_dqn", "CartPole-v1", "beta", QUICK),
+        ("coherent_ddpg", "Pendulum-v1", "beta", QUICK),
         ("coherent_a2c", "CartPole-v1", "beta", "n_envs:1"),
         ("coherent_sac", "Pendulum-v1", "beta", QUICK),
         ("coherent_td3", "Pendulum-v1", "beta", QUICK),
@@ -38,14 +56,14 @@ def saved(installed, pattern):
         ("lktd_sarsa", ESCAPE, "temperature", QUICK),
     ],
 )
-def test_every_command(installed, name, task, argument, settings):
+def test_every_command(installed, zoo, name, task, argument, settings):
     (installed.folder / "own.yml").write_text(f"default:\n  policy: MlpPolicy\n  n_timesteps: 10\n  {argument}: 2e-1\n")
     common, folder = f"--algo {name} --env {task}", task.replace("/", "-")
     agent = f"all/{name}/{folder}_1/{folder}.zip"
     train = f"train {common} {SHORT} -n 400 --eval-freq 200 --eval-episodes 2"
     study = f"train {common} {SHORT} -n 4 -f tuned --storage {name}.log --study-name study"
+    study += " --seed 2" * (name == "coherent_ppo")  # Its trials have short rollouts.
     printed = zoo(
-        installed,
         f"{train} -f all -params {settings}",
         f"{train} -f all --seed 2 -params {settings}",
         f"{train} -f resumed -i {agent} -params {settings} {argument}:0.5",
@@ -67,7 +85,7 @@ def test_every_command(installed, name, task, argument, settings):
     assert (installed.folder / f"{name}.svg").exists()
 
 
-def test_the_swap_from_yaml_lasts_through_a_resume_and_plays(installed):
+def test_the_swap_from_yaml_lasts_through_a_resume_and_plays(installed, zoo):
     entry = (
         "CartPole-v1:\n  n_timesteps: 120\n  policy: {}\n  policy_kwargs: dict({}optimizer_kwargs=dict(temperature=0.01))\n"
     )
@@ -84,7 +102,7 @@ def test_the_swap_from_yaml_lasts_through_a_resume_and_plays(installed):
             f"{train} -i {way}/dqn/CartPole-v1_1/CartPole-v1.zip",
             f"enjoy --algo dqn -f {way} -n 600 --no-render",
         ]
-    assert zoo(installed, *commands).count("Mean reward") == 2
+    assert zoo(*commands).count("Mean reward") == 2
     for way in ways:
         data, states = saved(installed, f"{way}/dqn/CartPole-v1_2/CartPole-v1.zip")
         group = states["policy.optimizer"]["param_groups"][0]

@@ -1,6 +1,6 @@
 """Set the stored runs of studies/coherent_ddpg.yml beside SAC's published returns, and write results/ddpg.md and ddpg.png.
 
-python -m scripts.ddpg   # in a clone
+python -m studies.ddpg_report   # in a clone
 """
 
 from pathlib import Path
@@ -45,7 +45,8 @@ def table() -> str:
 
 def text() -> str:
     method = (
-        "From `python -m scripts.ddpg`. Ours is the last evaluation at 50,000 steps: the mean of the seeds, and their range. "
+        "From `python -m studies.ddpg_report`. "
+        "Ours is the last evaluation at 50,000 steps: the mean of the seeds, and their range. "
         f"A run is steady if that is {STEADY} of its best or more. "
         "The last column is where our mean first reaches SAC's published return at 100,000 steps."
     )

@@ -1,13 +1,17 @@
 """The reports are those of the stored runs, under today's hyperparameters, and docs/results.md quotes them."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
 
+from benchmarks import agents
 from sb3_coherent_lktd.compare import records, report
+from sb3_coherent_lktd.compare.stamp import code_stamp
 from sb3_coherent_lktd.compare.study import load
-from scripts import chains, ddpg
+from studies import ddpg_report, deep_sea
+from studies.stale import stale
 
 ROOT = Path(__file__).parents[2]
 RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")
@@ -50,19 +54,25 @@ def test_a_table_quotes_the_reports_that_its_section_links_to(section):
         assert {*figures} - {""} <= cells | {*map(without_intervals, cells)}, label
 
 
-def test_the_report_on_the_chains_follows_from_all_of_their_runs():
-    assert sorted(record["key"] for record in chains.stored()) == sorted(chains.planned())
-    assert {measure.partition("/")[0] for measure in chains.MEASURES} == {*chains.CAPTIONS}
-    assert chains.report() == (ROOT / "results/chains.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("study", [module.STUDY for module in (agents, deep_sea)], ids=lambda study: study.name)
+def test_a_measurements_report_follows_from_all_of_its_runs_and_is_linked(study):
+    assert not study.missing() and f"(../results/{study.name}.md" in RESULTS
+    assert study.report(study) == (ROOT / f"results/{study.name}.md").read_text(encoding="utf-8")
+
+
+def test_a_result_of_other_code_is_found(tmp_path):
+    (tmp_path / "fresh.jsonl").write_text(line := json.dumps({"code": code_stamp()}) + "\n")
+    (tmp_path / "old.jsonl").write_text(line + '{"code": "abc"}\n{}\n')
+    assert stale(tmp_path) == {"old.jsonl": {"abc": 1, "no stamp": 1}}
 
 
 def test_the_published_measures_of_the_papers_claims_follow_from_the_curves(script):
-    seeds, table = script("check_claims").split("\n\n", 1)
+    seeds, table = script("studies.lktd_claims").split("\n\n", 1)
     assert seeds.startswith("5 of 5 seeds")
     assert table in (ROOT / "results/claims.md").read_text(encoding="utf-8")
 
 
 def test_the_report_beside_published_returns_follows_from_the_curves():
-    assert ddpg.text() == (ROOT / "results/ddpg.md").read_text(encoding="utf-8")
-    for ax, cell in zip(ddpg.picture().axes, ddpg.curves().values(), strict=True):
+    assert ddpg_report.text() == (ROOT / "results/ddpg.md").read_text(encoding="utf-8")
+    for ax, cell in zip(ddpg_report.picture().axes, ddpg_report.curves().values(), strict=True):
         assert [*ax.lines[0].get_ydata()] == [*cell.evaluation.mean(0)]

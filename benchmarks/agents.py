@@ -1,4 +1,7 @@
-"""CoherentDQN's time to a good policy, and its time and memory as the chains or a log grow."""
+"""CoherentDQN's time to a good policy, and its time and memory as the members or a log grow.
+
+python -m benchmarks.agents --jobs 1      # runs what results/agents.jsonl lacks, and writes agents.md
+"""
 
 import argparse
 import tempfile
@@ -17,13 +20,14 @@ from stable_baselines3 import DQN
 from sb3_coherent_lktd import CoherentDQN
 from sb3_coherent_lktd.compare import records, report
 from sb3_coherent_lktd.compare.study import load
-from scripts.measures.intervals import Figures
 from studies.known_tasks import random_log
+from studies.measuring import Measurement, table
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 #: The evaluation that counts as a good policy
 GOOD = {"CartPole-v1": 475, "MountainCar-v0": -110, "LunarLander-v3": 200, "Acrobot-v1": -90}
-WARM_UP, TURNS = 1280, 4
+WARM_UP, TURNS, SEED = 1280, 4, 621
+Figures = dict[str, float]
 
 
 def time_to_good(task: str, size: int, seed: int) -> Figures:
@@ -53,9 +57,9 @@ def update_time(model: CoherentDQN, count: int = 100) -> float:
     return 1000 * (time.process_time() - started) / count
 
 
-def beside_dqn(task: str, chains: int, seed: int) -> Figures:
+def beside_dqn(task: str, members: int, seed: int) -> Figures:
     """Time ``train`` in turns with that of a stock DQN, whose one network and batch have the same sizes."""
-    models = CoherentDQN("MlpPolicy", task, n_chains=chains, seed=seed), DQN("MlpPolicy", task, seed=seed)
+    models = CoherentDQN("MlpPolicy", task, n_chains=members, seed=seed), DQN("MlpPolicy", task, seed=seed)
     times = np.zeros((2, 20))
     for model in models:
         model.learn(WARM_UP)
@@ -67,19 +71,19 @@ def beside_dqn(task: str, chains: int, seed: int) -> Figures:
     return dict(zip(("ms for an update", "ms for DQN's"), np.median(times, 1), strict=True))
 
 
-def growth(task: str, chains: int, seed: int) -> Figures:
+def growth(task: str, members: int, seed: int) -> Figures:
     with ProcessPoolExecutor(1) as pool:  # A fresh process has no memory left from other runs.
-        return pool.submit(_growth, task, chains, seed).result()
+        return pool.submit(_growth, task, members, seed).result()
 
 
-def _growth(task: str, chains: int, seed: int) -> Figures:
+def _growth(task: str, members: int, seed: int) -> Figures:
     th.set_num_threads(1)
     log = random_log(gym.make(task), 1000, seed)
-    model = CoherentDQN.from_transitions(log, n_chains=chains, seed=seed)
+    model = CoherentDQN.from_transitions(log, n_chains=members, seed=seed)
     tensors = [*model.policy.parameters(), *model.policy.buffers()]
     return {
         "ms for an update": update_time(model),
-        "MB in the chains": sum(tensor.nbytes for tensor in tensors) / 2**20,
+        "MB in the members": sum(tensor.nbytes for tensor in tensors) / 2**20,
         "MB in the process": psutil.Process().memory_info().rss / 2**20,
     }
 
@@ -93,3 +97,34 @@ def loading(task: str, size: int, seed: int) -> Figures:
     tracemalloc.stop()
     arrays = sum(array.nbytes for array in log.values()) / 2**20
     return {"Seconds to load": seconds, "MB of arrays": arrays, "Peak MB more": peak, "ms for an update": update_time(model)}
+
+
+SECTIONS = {
+    time_to_good: "## Time\n\nMedian steps to a first evaluation of 475, -110, 200 or -90, priced from `size` steps of each "
+    "class in turns. Evaluations are 5,000 steps apart, so 5,000 is an upper bound.",
+    beside_dqn: "## Update\n\nAn update in ordinary training, beside one of stock DQN.",
+    growth: "## Growth\n\nTime and memory in learning from a log.",
+    loading: "## Loading\n\n`from_transitions` on logs of `size` transitions, with the peak that it allocates.",
+}
+
+
+def summary(study: Measurement) -> str:
+    tables = [
+        f"{text}\n\n{table(study.frame(each).drop(columns='seed').set_index('task'))}" for each, text in SECTIONS.items()
+    ]
+    return "# CoherentDQN's costs\n\nFrom `python -m benchmarks.agents`.\n\n" + "\n\n".join(tables) + "\n"
+
+
+STUDY = Measurement(
+    "agents",
+    [
+        *((time_to_good, {"task": task, "size": 4096, "seed": SEED}) for task in GOOD),
+        (beside_dqn, {"task": "CartPole-v1", "members": 10, "seed": SEED}),
+        *((growth, {"task": "CartPole-v1", "members": members, "seed": SEED}) for members in (10, 100)),
+        *((loading, {"task": "CartPole-v1", "size": 10**power, "seed": SEED}) for power in (4, 6, 7)),
+    ],
+    summary,
+)
+
+if __name__ == "__main__":
+    STUDY.main(__doc__)

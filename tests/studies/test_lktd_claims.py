@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from check_claims import measures
 
 from sb3_coherent_lktd.compare.report import Curves
+from studies.lktd_claims import measures
 
 
 def test_the_measures_of_a_worked_example():
@@ -16,4 +16,4 @@ def test_the_measures_of_a_worked_example():
 @pytest.mark.parametrize(("arguments", "message"), [(["--arms", "Adm"], "no arm `Adm`"), (["--results", "."], "no seed")])
 def test_what_is_missing_is_named(script, arguments, message):
     with pytest.raises(SystemExit, match=message):
-        script("check_claims", *arguments)
+        script("studies.lktd_claims", *arguments)

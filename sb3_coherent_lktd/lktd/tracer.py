@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BaseModel
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -29,11 +31,8 @@ class _Pass(NamedTuple):
     jacobian: Callable[[], Jacobian]
 
 
-#: Saved networks name their hooks by this path.
-_Hook = WeakCall
-
-#: The followers that were given bare parameters. They share one hook on all modules, while there are any.
-_waiting: weakref.WeakSet["Follower"] = weakref.WeakSet()
+#: An optimizer is handed parameters, and not their network. The tracers that have yet to see its first call share one hook.
+_waiting: weakref.WeakSet["BackwardTracer"] = weakref.WeakSet()
 _offered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _global_hook: list[RemovableHandle] = []
 
@@ -41,8 +40,12 @@ _global_hook: list[RemovableHandle] = []
 def _offer(module: nn.Module, inputs: tuple[Any, ...]) -> None:
     if not th.compiler.is_compiling() and module not in _offered:
         _offered.add(module)
-        for follower in [*_waiting]:
-            follower.consider(module, inputs)
+        for tracer in [*_waiting]:
+            tracer.consider(module, inputs)
+    _unhook_if_idle()
+
+
+def _unhook_if_idle() -> None:
     if not _waiting:
         _remove(_global_hook)
 
@@ -52,40 +55,40 @@ def _remove(handles: list[RemovableHandle]) -> None:
         handles.pop().remove()
 
 
+def refuse_actor(name: str, is_stochastic: bool, action_space: spaces.Space) -> None:
+    if is_stochastic or not isinstance(action_space, spaces.Discrete):
+        raise ValueError(f"LKTD cannot train {name}: a policy gradient has no errors to observe. {WHAT_WORKS}")
+
+
 def _cannot_follow(reason: str) -> NoReturn:
     raise ValueError(f"LKTD cannot follow this loss, and took no step: {reason} {WHAT_WORKS}")
 
 
-class Follower:
+class BackwardTracer:
     """Finds the network that an optimizer's parameters belong to, and linearizes the calls of it that a loss is made of."""
 
-    def __init__(self, owner: nn.Module | None) -> None:
-        """:param owner: A module that the network is known to lie in, which spares the hook on all modules."""
-        self.owner = owner
+    def __init__(self) -> None:
         self._parameters: list[Tensor] = []
         self._differentiator = linearization.Differentiator()
         self._layers: dict[nn.Module, list[nn.Module]] = {}
         self._passes: deque[_Pass | str] = deque(maxlen=3)  # A string says why a pass is of no use. Three are too many.
         self._calls: dict[int, tuple[contextlib.ExitStack, list[Use]]] = {}  # by thread
         self._covered: set[Tensor] | None = None  # The parameters, if the layers' terms did for all when last checked
-        self._search: list[RemovableHandle] = []
         self._handles: list[RemovableHandle] = []
-        weakref.finalize(self, _remove, self._search)
         weakref.finalize(self, _remove, self._handles)
 
     @property
     def parameters(self) -> list[Tensor]:
         return trained(self._parameters)
 
+    @property
+    def networks(self) -> list[nn.Module]:
+        return [*self._layers]
+
     def add(self, parameters: list[Tensor]) -> None:
         """Wait for a module that holds these parameters to be called."""
         self._parameters += parameters
-        if not (missing := self._missing()):
-            return
-        if self.owner is not None and missing <= {*self.owner.parameters()}:
-            modules = [module for module in self.owner.modules() if not isinstance(module, th.jit.ScriptModule)]
-            self._search += [module.register_forward_pre_hook(WeakCall(self.consider)) for module in modules]
-        else:
+        if self._missing():
             _waiting.add(self)
             _offered.clear()
             _remove(_global_hook)
@@ -97,6 +100,8 @@ class Follower:
         found = held & self._missing()
         wraps = not held <= {*self.parameters} and any(found <= {*child.parameters()} for child in module.children())
         if found and not wraps and not isinstance(module, th.jit.ScriptModule):
+            if isinstance(module, BaseModel):
+                refuse_actor(type(module).__name__, hasattr(module, "action_dist"), module.action_space)
             # A part of this network may have been called, and taken for one, before it.
             self._attach([*(network for network in self._layers if network not in {*module.modules()}), module])
             self._before_call(module, inputs)  # This call's own hooks were listed before ours was added.
@@ -169,8 +174,8 @@ class Follower:
         return {*self.parameters} - {parameter for network in self._layers for parameter in network.parameters()}
 
     def _end_search(self) -> None:
-        _remove(self._search)
         _waiting.discard(self)
+        _unhook_if_idle()
 
     def _attach(self, networks: list[nn.Module]) -> None:
         _remove(self._handles)

@@ -1,6 +1,6 @@
 """Print what a study's first arm scores before any training. It is the low end of the `scale` in the one_word studies.
 
-python scripts/untrained.py studies/one_word.yml
+python -m studies.untrained studies/one_word.yml
 """
 
 import argparse
@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import torch as th
-from result_files import print_table
 from rl_zoo3 import ALGOS
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_coherent_lktd.compare.study import load
+from studies.measuring import print_table
 
 
 def main() -> None:

@@ -6,10 +6,10 @@ from collections import defaultdict
 from unittest import mock
 
 import torch as th
-from result_files import print_table
 
 from sb3_coherent_lktd.core import chain
 from sb3_coherent_lktd.core import filter as marginal_filter
+from studies.measuring import print_table
 
 STEPS, BLOCK, ACTIONS = 1024, 32, 2
 BOUNDS = [10, 60, 300, 1000, 10_000, math.inf]
