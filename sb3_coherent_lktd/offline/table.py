@@ -149,7 +149,8 @@ def _categories(column: pd.Series) -> Column:
             "too many for categories. Remove any unit from its numbers, name it as `time` or `episode`, or leave it out of "
             "`observations`."
         )
-    cells.require(distinct, ~distinct.str.casefold().duplicated(), "spelled with the same capitals as in the other rows")
+    is_variant = distinct.str.normalize("NFKC").str.casefold().str.rstrip(".").duplicated()
+    cells.require(distinct, ~is_variant, "spelled with the same capitals and marks as in the other rows")
     return Column(str(column.name), sorted(distinct))
 
 

@@ -24,7 +24,15 @@ def read_table(table: Table, names: Sequence[str]) -> pd.DataFrame:
     """Return a table with no empty rows. The index of a CSV's holds the numbers of its lines.
 
     :param names: Some columns that it should have. They show which line is the header, and what separates the cells.
+        A column that differs from one of them only in its capitals gets that name.
     """
+    frame, wanted = _read(table, names), {name.casefold(): name for name in names}
+    folded = frame.columns.str.casefold()
+    is_clear = ~folded.duplicated(keep=False)
+    return frame.rename(columns={name: wanted.get(name.casefold(), name) for name in frame.columns[is_clear]})
+
+
+def _read(table: Table, names: Sequence[str]) -> pd.DataFrame:
     if isinstance(table, pd.DataFrame):
         return cells.tidied(table.reset_index([name for name in table.index.names if name in names and name not in table]))
     if not isinstance(table, str | os.PathLike):
@@ -32,7 +40,7 @@ def read_table(table: Table, names: Sequence[str]) -> pd.DataFrame:
     if (suffix := (path := Path(table)).suffix.lower()) in (".xls", ".xlsx", ".ods"):
         checks.refuse("table", str(path), "a CSV or a Parquet file. Save the sheet as CSV UTF-8")
     if suffix in (".parquet", ".pq"):
-        return read_table(pd.read_parquet(path), names)
+        return _read(pd.read_parquet(path), names)
     try:
         return _read_csv(path, names)
     except UnicodeDecodeError as error:

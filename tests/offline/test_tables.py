@@ -52,6 +52,7 @@ SAVED = {
     "index": "".join(f"{index - 1 if index else ''},{line}\n" for index, line in enumerate(CLEAN.splitlines())),
     "day first": CLEAN.replace("2024-01-", "").replace(",N", "/01/2024,N"),
     "month first": CLEAN.replace("2024-01-", "1/").replace(",N", "/24 3:05 PM,N"),
+    "capitals": CLEAN.replace("valve,profit", "Valve,PROFIT"),
     "flags": CLEAN.replace("no\n", "FALSE\n").replace("yes", "TRUE"),
 }
 
@@ -77,6 +78,7 @@ def test_dataframes_and_parquet(tmp_path):
         (CLEAN.replace("-2", "inf"), {}, "`heat` in line 3"),
         (CLEAN.replace("1200.5", '"1,200"'), {}, "`heat` in line 2.*decimals"),
         (CLEAN.replace("open,5", "Open,5"), {}, "`valve` in line 5.*capitals"),
+        (CLEAN.replace("open,5", "open.,5"), {}, "`valve` in line 5.*marks"),
         (CLEAN.replace("yes", "maybe"), {}, "`done` in line 5"),
         (CLEAN.replace("01-02", "01-01"), {}, "`stamp` in line 4.*only one"),
         ("batch,stamp,grade,valve,profit,done\na,01/02/24,1,x,1,0\na,02/01/24,1,x,1,0", {}, "which is the day"),
