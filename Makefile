@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # The pinned versions need Python 3.11. On 3.10, pip chooses.
 PINS = $(shell $(PYTHON) -c "import sys; print('--constraint constraints.txt' * (sys.version_info >= (3, 11)))")
 
-.PHONY: train test lint install
+.PHONY: train test lint docs install
 
 # Train with the Zoo's own command. For example: make train ARGS="--env Pendulum-v1"
 train: $(INSTALLED)
@@ -19,6 +19,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
 
 install: $(INSTALLED)
 

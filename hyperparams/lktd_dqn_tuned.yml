@@ -1,6 +1,6 @@
 # Settings for lktd_dqn that are tuned and not the paper's:
 #   python -m rl_zoo3.train --algo lktd_dqn --env LunarLander-v3 --conf-file hyperparams/lktd_dqn_tuned.yml
-# docs/results.md has the figures, and docs/uncertainty.md those of the indoor escape task.
+# docs/results.md has the figures, and docs/escape.md those of the indoor escape task.
 
 # not tuned: the class defaults
 default:

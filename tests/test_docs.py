@@ -6,14 +6,16 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from examples.shop import shop_table
 from sb3_coherent_lktd.offline.training import OfflineAlgorithm
 
 ROOT = Path(__file__).parents[1]
+#: The examples of the other two pages are fragments, or start the Zoo.
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if page.stem not in ("departures", "zoo")]
 
 
 @pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/coherent.md", "docs/ddpg.md", "docs/dqn.md", "docs/lktd.md", "docs/offline.md", "docs/uncertainty.md"],
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.stem
 )
 @pytest.mark.filterwarnings("ignore::sb3_coherent_lktd.PosteriorWarning")
 def test_the_examples_run(page, tmp_path, monkeypatch):
@@ -31,7 +33,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setattr(OnPolicyAlgorithm, "learn", learn_briefly)
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    shop_table(6, 30).to_csv("shop.csv", index=False)
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     assert examples
     for example in examples:
         names = {}
@@ -45,7 +48,7 @@ def anchors(page):
 
 
 def test_the_links_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("results/**/*.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("results/**/*.md")]
     links = [
         (page, link) for page in pages for link in re.findall(r"\]\((?!https:)(\S+?)\)", page.read_text(encoding="utf-8"))
     ]
