@@ -8,6 +8,10 @@ import torch as th
 from sb3_coherent_lktd.common.boldness import Boldness, bold_betas
 from sb3_coherent_lktd.core import chain
 
+#: With no reward at all, a calm episode's advantages are only the critic's noise. Its policy gradient is far larger than a
+#: bold episode's, and would drown the first rewards, so calm ones are rare until then.
+MOST_BOLD_IN_A_ROW = 7
+
 
 class TrainingChain:
     """One chain for each environment, with a random stream that nothing else draws from.
@@ -21,7 +25,7 @@ class TrainingChain:
         seed = int(th.randint(2**62, ())) if seed is None else seed
         # Hashed with a tag, because the environments' streams start from this seed too.
         self.generator = np.random.Generator(np.random.SFC64([seed, *b"chain"]))
-        self.boldness = Boldness(n_envs)
+        self.boldness = Boldness(n_envs, MOST_BOLD_IN_A_ROW)
         self.noise: np.ndarray | None = None
 
     def step(

@@ -37,9 +37,13 @@ def has_signal(rewards: np.ndarray, actions: np.ndarray, terminated: bool) -> bo
 
 
 class Boldness:
-    """Follows the episodes of several environments, and says which are bold."""
+    """Follows the episodes of several environments, and says which are bold.
 
-    def __init__(self, n_envs: int) -> None:
+    :param most_in_a_row: How many bold episodes may follow one another, as long as all of their rewards are 0.
+    """
+
+    def __init__(self, n_envs: int, most_in_a_row: int = 1) -> None:
+        self.most_in_a_row, self._in_a_row = most_in_a_row, np.zeros(n_envs, dtype=int)
         self.bold = np.zeros(n_envs, dtype=bool)
         self._switched = np.zeros(n_envs, dtype=bool)
         self._episodes: list[list[tuple[float, list[float]]]] = [[] for _ in range(n_envs)]
@@ -59,11 +63,11 @@ class Boldness:
             episode.append(step)
             if dones[env] or len(episode) == LONGEST:
                 terminated = dones[env] and not infos[env].get("TimeLimit.truncated", False)
-                # Every other episode stays calm, so that a signal which only calm episodes can find is not missed.
-                bold = not self.bold[env] and len(episode) >= SHORTEST
-                if bold:
-                    paid, taken = (np.array(part, dtype=float) for part in zip(*episode, strict=True))
-                    bold = not has_signal(paid, taken, terminated)
+                paid, taken = (np.array(part, dtype=float) for part in zip(*episode, strict=True))
+                self._in_a_row[env] = (self._in_a_row[env] + 1) * self.bold[env]
+                # Some episodes stay calm, so that a signal which only calm episodes can find is not missed.
+                bold = self._in_a_row[env] < (1 if paid.any() else self.most_in_a_row) and len(episode) >= SHORTEST
+                bold = bold and not has_signal(paid, taken, terminated)
                 self._switched[env], self.bold[env] = bold != self.bold[env], bold
                 episode.clear()
 

@@ -1,5 +1,7 @@
 """The rule of ``adaptive_noise``, and the likelihood of the episodes that it makes bold."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -62,6 +64,12 @@ def test_every_other_episode_is_bold_while_there_is_no_signal(algo, wrap):
     steps = th.arange(80)
     assert bold.T.tolist() == [(steps // 12 % 2 == 1).tolist(), (steps // 20 % 2 == 1).tolist(), [False] * 80]
     assert record.logs[-1]["rollout/bold_share"] == pytest.approx(bold.float().mean())
+
+
+def test_bold_episodes_follow_one_another_until_a_first_reward(algo):
+    steps = itertools.count()
+    env = gym.wrappers.TransformReward(ToyEnv(length=10), lambda _: float(next(steps) == 105))
+    assert run(make(algo, env), 128)[1][::10, 0].tolist() == [False, *[True] * 7, False, True, True, False, True]
 
 
 def test_an_endless_episode_is_judged_in_stretches(algo, monkeypatch):
