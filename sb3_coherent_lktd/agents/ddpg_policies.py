@@ -63,7 +63,8 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
         self.actor_learner = self.actor_learner_class(
             self.make_actor(self.critic.features_extractor).mu, self.actor, self.config
         )
-        with th.random.fork_rng(devices=[]):  # Learning online has no use for it, and so does not depend on it.
+        # Only a log needs this network, so its first weights must not shift the random stream of an online run.
+        with th.random.fork_rng(devices=[]):
             #: A clone of a log's behaviour
             self.behaviour = self.make_actor(self.critic.features_extractor).mu
         self.actor.register_load_state_dict_post_hook(self.actor_learner.restart)
@@ -80,7 +81,7 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
         deterministic: bool | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Return the actor's actions. With ``deterministic=False`` they have calm noise, which ``state`` carries."""
-        explore = exploring.get()  # A model that collects has chosen already.
+        explore = exploring.get()  # During training `_sample_action` has made this choice.
         if deterministic is None or deterministic:
             explore = None if deterministic else explore
         elif explore is None and not isinstance(observation, tuple):

@@ -116,7 +116,7 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
         before, result = self._last_obs, super()._setup_learn(*args, **kwargs)
         if self._last_obs is not before:
             self._members = None
-        self.policy.q_net.behaviour.forget()  # It can now try what a log lacks.
+        self.policy.q_net.behaviour.forget()  # Online the agent can try the actions that a log lacks, so it needs no caution.
         return result
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -63,7 +63,7 @@ class CoherentDQNPolicy(LearnerPolicy, DQNPolicy):
         A model that has learned from a log alone has one policy, the safe one.
         """
         deterministic = deterministic or self.q_net.behaviour.is_advising
-        choice = None if deterministic else followed.get()  # A model that collects has chosen already.
+        choice = None if deterministic else followed.get()  # During training `_sample_action` has made this choice.
         if choice is None and not deterministic and not isinstance(observation, tuple):
             size = replay.length(self.obs_to_tensor(observation)[0])
             state = (self.next_members(None if state is None else state[0], episode_start, size),)

@@ -136,7 +136,8 @@ class CoherentAlgorithm(CheckedAlgorithm):
         if not self.adaptive_noise:
             self._chain.boldness.calm_down()
             return
-        if self._vec_normalize_env is not None:  # Its scale drifts, which would pass for a signal.
+        # Use the raw rewards: VecNormalize's scale drifts, so a constant reward would seem to vary.
+        if self._vec_normalize_env is not None:
             rewards = self._vec_normalize_env.get_original_reward()
         self._chain.boldness.record(actions, rewards, dones, infos)
 

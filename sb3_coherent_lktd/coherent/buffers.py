@@ -64,7 +64,8 @@ class CoherentRolloutBuffer(RolloutBuffer):
     def reset(self) -> None:
         super().reset()
         self.messages = None
-        if isinstance(self.action_space, spaces.Box) and self.actions.dtype.kind != "f":  # The likelihood is a Gaussian's.
+        # The likelihood needs the Gaussian sample, which a Box of integers would round.
+        if isinstance(self.action_space, spaces.Box) and self.actions.dtype.kind != "f":
             self.actions = self.actions.astype(np.float32)
 
     @contextlib.contextmanager
@@ -109,7 +110,7 @@ class CoherentRolloutBuffer(RolloutBuffer):
         size, lengths = weight_std.shape[1], np.diff(edges)
         span = math.inf if isinstance(beta, th.Tensor) else memory(beta, dtype)
         rows = int(span) if span <= lengths.min() <= lengths.max() <= CHUNK_LENGTH and 2 * span < size else None
-        # A message from a rollout with a longer memory sets the form of those that are stored beside it.
+        # All stored messages share one shape. If the incoming one has another rank, store full matrices.
         stored_rows = rows if message is None or message.excess.shape[2] == rows else None
         shape = (len(lengths) * self.n_envs, len(weight_std))
         self.messages = Message(*(features.new_empty(*shape, *end, size, dtype=dtype) for end in ((), (stored_rows or size,))))
@@ -180,7 +181,7 @@ class CoherentRolloutBuffer(RolloutBuffer):
         samples = self._get_samples((times, envs))  # type: ignore[arg-type]
         if not isinstance(self.action_space, spaces.Box):
             return samples, Blocks(len(times), self.gaussian_actions[times, envs])
-        if self.gaussian_actions.dtype == th.float64:  # SB3 has rounded them.
+        if self.gaussian_actions.dtype == th.float64:  # SB3's samples are cast to float32.
             samples = samples._replace(actions=self.to_torch(self.actions[times, envs]).double())
         return samples, Blocks(len(times))
 

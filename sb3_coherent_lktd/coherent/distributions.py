@@ -179,7 +179,7 @@ class CoherentDistribution(stock.Distribution):
     features: Tensor | None = None
     weight_log_std: Any = None
     log_std: Any = None
-    #: Gives the next sample, and no later one
+    #: Draws the next sample from the training chain. It is used once, and the collector sets it again at each step.
     draw: Callable[[CoherentNormal], Tensor] | None = None
 
     @property

@@ -30,7 +30,7 @@ Draw = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 class _PerThread(threading.local):
     is_acting = False
     action_dist: CoherentDistribution | None = None
-    #: It is set while a rollout is collected.
+    #: The source of the noise while a rollout is collected
     shortcut: Shortcut | None = None
 
     def __reduce__(self) -> tuple[type, tuple]:
@@ -43,12 +43,12 @@ class CoherentLayer(BasePolicy):
 
     log_std: Tensor  # (actions,)
     weight_log_std: Tensor  # (actions, features + 1), bias last
-    #: The methods through which a subclass could keep the noise from the actions
+    #: The methods whose overrides could bypass the noise
     acting_methods: ClassVar[tuple[str, ...]]
-    #: What to tell a user whose subclass does
+    #: The advice in the error for such an override
     remedy: ClassVar[str]
 
-    #: Whether a coherent algorithm has taken it as its own
+    #: Whether a coherent algorithm trains this policy
     is_adopted = False
 
     weight_std_init = View("noise_settings")

@@ -120,7 +120,8 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
                 complete = loop(env, collector, rollout_buffer, *args, **kwargs)
         finally:
             self._is_collecting = False
-            collector.locals.clear()  # They refer back to it, which would keep its message alive for many rollouts.
+            # SB3's locals refer back to the collector, and that cycle would keep its message in memory for many rollouts.
+            collector.locals.clear()
         if rollout_buffer.messages is not None and not self.restart_on_update:
             self._message = collector.message
         return complete

@@ -21,7 +21,8 @@ def make_optimizer(policy: BaseModel, actor: nn.Module, learning_rate: float) ->
     arguments = {"lr": learning_rate, **policy.optimizer_kwargs}
     groups: list[dict[str, Any]] = [{"params": rest}, {"params": noise}]
     optimizer = policy.optimizer_class(groups, **arguments)
-    if "weight_decay" in optimizer.param_groups[-1]:  # It would pull every standard deviation towards 1.
+    # Weight decay on their logarithms would pull the standard deviations towards 1.
+    if "weight_decay" in optimizer.param_groups[-1]:
         optimizer.param_groups[-1]["weight_decay"] = 0.0
     optimizer.register_load_state_dict_pre_hook(_unwrapped)  # for a stock class that loads a coherent model
     return optimizer

@@ -66,7 +66,7 @@ def try_out(policy: Any, n_envs: int, trial: Callable[[Any], str | None]) -> Non
     except AttributeError as error:
         fault = f"it raised {error!r}" if isinstance(error.obj, th.distributions.Distribution | th.nn.Parameter) else None
     except Exception:
-        pass  # The policy may just not be ready, as with a mask that is set later. Training will tell.
+        pass  # The policy may not be ready yet, as with a mask that is set later. The first rollout checks again.
     for module, mode in modes.items():
         module.training = mode
     np.random.set_state(numpy_state)

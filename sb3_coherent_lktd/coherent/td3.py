@@ -106,7 +106,8 @@ class CoherentTD3Policy(CoherentPolicy, CoherentLayer, TD3Policy):
         """Given nothing but an observation, or under a stock algorithm, it adds no noise, as TD3 does."""
         if deterministic is None:
             deterministic = state is None and episode_start is None and not self.is_acting
-        # Stock TD3 asks for random actions, and means none. A policy that was saved alone comes with its `beta`.
+        # Stock TD3 passes `deterministic=False` and expects no noise. A policy that was saved without its model has a `beta`,
+        # and keeps its noise.
         is_stock = not self.is_adopted and self.noise_settings.beta is None
         was_acting = self.is_acting
         self._thread.is_acting &= not deterministic  # TD3's actor has no such argument.
@@ -225,7 +226,7 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
         return super()._sample_action(learning_starts, action_noise if self.adds_action_noise else None, n_envs)
 
     def _adapt_noise(self, mean: np.ndarray, calm_variance: np.ndarray) -> None:
-        # The expected distance, and not this step's: that would fight a slow chain, and pull it back to the mean.
+        # Use the expected distance. Adapting to this step's own would cancel a slow chain's excursions.
         moved = np.tanh(mean[..., None] + np.sqrt(calm_variance)[..., None] * _QUANTILES) - np.tanh(mean)[..., None]
         ratio = float(np.square(moved).mean()) / max(self.action_noise_std, 1e-6) ** 2
         if ratio > 1 or calm_variance.mean() < MOST_VARIANCE:

@@ -56,7 +56,8 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
             vars(self).pop("replay_buffer", None)
         super()._setup_model()
         self._chosen_buffer_class = self.replay_buffer_class if chooses else None
-        if self.replay_buffer_class.__module__.startswith("stable_baselines3."):  # A user's may need its full size.
+        # A user's buffer class may not work at a size of 1.
+        if self.replay_buffer_class.__module__.startswith("stable_baselines3."):
             self._make_replay_buffer(1)  # Wrong arguments are refused now, and not at the first step.
 
     @classmethod
@@ -73,7 +74,8 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
     def _buffer_class_was_chosen(self) -> bool:
         if self._loaded_format != 0:
             return self.replay_buffer_class is self._chosen_buffer_class is not None
-        if self.replay_buffer_class is NStepReplayBuffer:  # A stock file does not say, but SB3 takes it for `n_steps` only.
+        # A stock file does not record who chose the class. SB3 chooses this one only if `n_steps` is above 1.
+        if self.replay_buffer_class is NStepReplayBuffer:
             return self._saved_header.get("n_steps", 1) > 1
         return self.replay_buffer_class in (ReplayBuffer, DictReplayBuffer)
 

@@ -19,7 +19,7 @@ def draw(study: Study, curves: dict[tuple[str, str], Curves], path: Path) -> Non
     """The LKTD paper's Figure 5: the median (solid), the mean (dashed) and the middle 98% of the seeds."""
     plt.switch_backend("agg")
     with plt.rc_context({"font.family": _fonts("".join(study.arms))}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # `_fonts` has said it once.
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # `_fonts` has already warned of missing glyphs.
         rows = len(study.environments)
         size = 12, 2.4 * rows + 1
         figure, axes = plt.subplots(rows, 3, figsize=size, sharey="row", squeeze=False, layout="constrained")

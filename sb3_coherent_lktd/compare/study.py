@@ -102,7 +102,7 @@ def load(path: Path, build_models: bool = True) -> Study:
     cells = [cell for name in arms for cell in _cells(arms, name, environments, path.parent, evaluation[0])]
     for name, env, entry in cells if build_models else ():
         _check_model(arms, name, env, entry)
-    # Seed by seed, so that a study that is stopped early is even.
+    # Seed by seed, so that a study that is stopped early has the same seeds for every arm.
     runs = [
         Run(name, env, seed, entry.algo, entry.hyperparams, evaluation[0], evaluation[1], packages)
         for seed in seeds

@@ -194,7 +194,7 @@ def factorize(
     if isinstance(excess, Tensor):
         excess = inherited * _times_excess(loadings, excess)
     else:
-        # This is the dear part, with size² operations a step, and it is 0 from a restart on.
+        # This is the costly part, with size² operations a step. It is 0 from a restart on.
         parts, excess = excess, th.zeros_like(loadings)
         for index, steps in enumerate((restarts.cumsum(1) == 0).sum(1).tolist()):
             if steps:
@@ -214,7 +214,7 @@ def chain_terms(restarts: Tensor, beta: float | Tensor, dtype: th.dtype) -> tupl
     powers = _powers if isinstance(beta, Tensor) else _cached_powers
     correlation, left = powers(restarts.shape[1], beta, dtype, restarts.device)
     if restarts.any():
-        # Whether the extra step restarts is the next chunk's business.
+        # The next chunk handles a restart at the extra step.
         chain = th.nn.functional.pad(restarts, (0, 1)).cumsum(1)[:, None, :, None]
         correlation, left = (chain == chain.mT) * correlation, (chain == 0) * left
     return correlation, left

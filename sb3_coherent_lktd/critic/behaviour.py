@@ -24,7 +24,8 @@ class BehaviourModel(nn.Module):
     def __init__(self, inputs: int, encoding: OneOutput, config: CriticConfig) -> None:
         super().__init__()
         self.encoding, self.config = encoding, config
-        with th.random.fork_rng(devices=[]):  # Learning online has no use for them, and so does not depend on them.
+        # Only a log needs these networks, so their first weights must not shift the random stream of an online run.
+        with th.random.fork_rng(devices=[]):
             self.logits, self.advice = (Perceptrons(1, [inputs, *HIDDEN, encoding.outputs], nn.ReLU) for _ in range(2))
         self.forget()
 

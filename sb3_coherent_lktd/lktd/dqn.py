@@ -143,7 +143,8 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
                 "`tau`, `target_update_interval`: no effect, as the true gradient has no target network.", stacklevel=2
             )
         self.optimizer_class, nested = self.optimizer_class or LKTD, self.policy_kwargs.get("optimizer_kwargs") or {}
-        if self._loaded_format == 0 and self.settings.samples:  # A swap has its settings nowhere else.
+        # A stock DQN's file holds LKTD's settings only in `optimizer_kwargs`.
+        if self._loaded_format == 0 and self.settings.samples:
             self.settings.update({name: nested.get(name) for name in SAMPLER if getattr(self, name) is None})
         self.policy_kwargs = self.settings.completed(self.policy_kwargs)
 
@@ -176,7 +177,8 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         self._sampler.linearizer.follow(self.q_net)
         self._setup_ensemble()
         if isinstance(optimizer, LKTD):
-            self.settings.update({name: getattr(optimizer.settings, name) for name in SAMPLER})  # A new one brings its own.
+            # If the user has replaced the optimizer, the model takes that one's settings.
+            self.settings.update({name: getattr(optimizer.settings, name) for name in SAMPLER})
             optimizer.settings, optimizer.replay_size = self.settings, WeakCall(self._replay_size)
             optimizer.follow(self.q_net)
 
@@ -261,7 +263,8 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
             self.settings.update(own)
         self.ensemble.clear()
         for group in () if isinstance(optimizer, LKTD) else optimizer.param_groups:
-            # The saved optimizer was of another class. torch adds the one key to any optimizer's defaults when it loads.
+            # Detect a state that another class of optimizer saved. torch adds "differentiable" to any optimizer's defaults
+            # when it loads.
             if "prior_std" in group or optimizer.defaults.keys() - group.keys() - {"differentiable"}:
                 parameters = group["params"]
                 group.clear()
@@ -296,7 +299,8 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         """Load a model and its ensemble, with the arguments of SB3's ``load``."""
         if "policy_kwargs" in kwargs:
             kwargs["policy_kwargs"] = PolicyKwargs.as_given(kwargs["policy_kwargs"])
-        if policy_kwargs := (custom_objects or {}).get("policy_kwargs"):  # Its settings come before the saved ones.
+        # Settings in `custom_objects` override the saved ones.
+        if policy_kwargs := (custom_objects or {}).get("policy_kwargs"):
             (nested := LKTDSettings()).merge(policy_kwargs)
             names = [*SAMPLER, *policy_kwargs.keys() & {"optimizer_class"}]
             kwargs = {name: value for name in names if (value := getattr(nested, name)) is not None} | kwargs

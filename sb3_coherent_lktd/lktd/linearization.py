@@ -43,7 +43,8 @@ def rounding(jacobian: Jacobian, factors: Tensor) -> float:
 
 def mistaken(jacobian: Jacobian, output: Tensor, directions: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
     """Return those parameters whose block of a Jacobian is missing or is not what autograd finds."""
-    factors = th.cos(2.4 * th.arange(len(output))).to(output)  # irregular, and drawn from no random stream
+    # Arbitrary weights for the rows, which leave the random generators as they are
+    factors = th.cos(2.4 * th.arange(len(output))).to(output)
 
     def holds(parameter: Tensor, exact: Tensor) -> bool:
         block = Jacobian({parameter: jacobian.terms[parameter]})

@@ -99,7 +99,8 @@ class LKTD(th.optim.Optimizer):
         state = super().state_dict()
         state["param_groups"] = [_ADAM_DEFAULTS | group for group in state["param_groups"]]
         is_in_policy = all(isinstance(network, BaseModel) for network in self._tracer.networks)
-        if is_in_policy and isinstance(self.settings, SamplerSettings):  # A model that shares its own saves them itself.
+        # LKTDDQN and LKTDSARSA save these settings as their own attributes.
+        if is_in_policy and isinstance(self.settings, SamplerSettings):
             state["arguments"] = {name: self.defaults[name] for name in SAMPLER}
         return state
 

@@ -71,7 +71,8 @@ class LKTDPolicy(DQNPolicy):
             super().set_training_mode(mode)
 
     def make_q_net(self) -> QNetwork:
-        if super().make_q_net != DQNPolicy.make_q_net.__get__(self):  # Another base of the user's class has its own.
+        # Another base of the user's class overrides `make_q_net`.
+        if super().make_q_net != DQNPolicy.make_q_net.__get__(self):
             return super().make_q_net()
         return LKTDQNetwork(**self._update_features_extractor(self.net_args)).to(self.device)
 

@@ -71,9 +71,12 @@ class BackwardTracer:
         self._parameters: list[Tensor] = []
         self._differentiator = linearization.Differentiator()
         self._layers: dict[nn.Module, list[nn.Module]] = {}
-        self._passes: deque[_Pass | str] = deque(maxlen=3)  # A string says why a pass is of no use. Three are too many.
+        # The backward passes since the last step, or the reason why one cannot be used. A loss may have two, so a third is
+        # kept only to be refused.
+        self._passes: deque[_Pass | str] = deque(maxlen=3)
         self._calls: dict[int, tuple[contextlib.ExitStack, list[Use]]] = {}  # by thread
-        self._covered: set[Tensor] | None = None  # The parameters, if the layers' terms did for all when last checked
+        # The parameters, if the last check found the factored Jacobian exact for all of them
+        self._covered: set[Tensor] | None = None
         self._handles: list[RemovableHandle] = []
         weakref.finalize(self, _remove, self._handles)
 

@@ -183,7 +183,7 @@ def _continuations(observations: Any, following: Any, ends: np.ndarray) -> tuple
         return np.logical_and.reduce([*found.values()]) if isinstance(found, dict) else found
 
     joins = same(slice(1, None), slice(-1)) & ~ends[:-1]
-    # Where one state is common, most rows join in any order. Those that change the state do not.
+    # Where one state is common, shuffled rows also seem successive, so look at the rows that change the state.
     groups = ~ends[:-1], ~ends[:-1] & ~same(slice(-1), slice(-1))
     ordered = all(np.count_nonzero(joins & group) >= (1 - _SHUFFLED) * np.count_nonzero(group) for group in groups)
     return np.append(joins & ordered, False), ordered

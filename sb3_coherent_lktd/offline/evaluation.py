@@ -115,7 +115,8 @@ def evaluate_offline(
         return found[0]
     (ours, reach, (low, high)), (theirs, their_reach, _) = results
     difference = value.Estimate(*(first - second for first, second in zip(ours, theirs, strict=True)))
-    if not all(first.equal(second) for first, second in zip(ours, theirs, strict=True)):  # They may leave the data apart.
+    # Two policies can leave the data in different places, so these errors do not cancel.
+    if not all(first.equal(second) for first, second in zip(ours, theirs, strict=True)):
         difference = difference._replace(doubt=ours.doubt.double().hypot(theirs.doubt.double()))
     reach = value.Reach(their_reach.horizon, unseen)
     gain = _summary(difference, reach, (low - high, high - low), log, start_rows, level)
@@ -186,7 +187,8 @@ def _summary(
     if rows is not None:
         noise[rows] += (found.starts - found.starts.mean()).numpy() / max(len(rows) * (len(rows) - 1), 1) ** 0.5
     variance = noise @ noise
-    if len(log.starts) >= MIN_EPISODES:  # If the observations hide something, an episode's errors go together.
+    # If the state is partly hidden, an episode's errors are correlated, so also cluster them by episode.
+    if len(log.starts) >= MIN_EPISODES:
         variance = max(variance, np.square(np.add.reduceat(noise, log.starts)).sum())
     std = math.sqrt(variance + sum(part.square().sum().item() for part in (found.hidden, found.prior, found.doubt)))
     mean, half = float(np.clip(found.mean.item(), *bounds)), special.ndtri((1 + level) / 2) * std

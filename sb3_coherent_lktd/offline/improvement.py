@@ -50,7 +50,7 @@ def improve(cls: Any, log: Log, gamma: float, seed: int, say: Callable[[str], No
     """:param say: It is told of each stage as that starts."""
     learned_from, held_out = split(log, seed)
     rows = log.table.iloc[held_out.rows[:: len(held_out) // _ADVISED + 1]]
-    # A few long episodes say little of their starts. The value is then that of taking over at any moment.
+    # A few long episodes have too few starts to average over, so every held-out row counts as a start.
     starts = None if len(np.unique(held_out.episodes)) >= MIN_EPISODES // HELD_OUT else rows
 
     def measure() -> PolicyValue:

@@ -71,7 +71,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
             checks.refuse("replay_buffer_class", type(buffer), "one with SB3's own `add`, to take logged data")
         if not buffer.handle_timeout_termination:
             checks.refuse("handle_timeout_termination", False, "True, so that the gaps in a log can be marked")
-        # Every environment holds as many, so the last may have to repeat.
+        # SB3's buffer holds equally many rows for each environment, so the last row may have to repeat.
         self._extend([logged] + [logged.last()] * (-len(logged) % self.n_envs))
 
     def _extend(self, parts: list[dataset.Dataset], room: int = 0) -> None:

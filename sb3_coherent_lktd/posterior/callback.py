@@ -60,7 +60,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         self.ensemble = ensemble
 
     def _on_training_start(self) -> None:
-        self._unhook("step", "save")  # No callback is told of Ctrl-C, so the last run may have left them.
+        self._unhook("step", "save")  # No callback is told of Ctrl-C, so the last run may have left its hooks.
         self._run, self._next_save = self.model.start_time, 0.0
         self._hooks["save"] = self._owner.policy.optimizer.register_state_dict_pre_hook(lambda _: self._save_progress())
 

@@ -28,7 +28,7 @@ class _Finder:
     def find_spec(self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None) -> "ModuleSpec | None":
         if name not in _STEPS:
             return None
-        # Only those behind: two hooks that each asked all the others would call each other for ever.
+        # Ask only the finders after this one: two hooks that each asked all the others would call each other for ever.
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
