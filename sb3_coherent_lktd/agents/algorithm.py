@@ -150,7 +150,8 @@ class MemberAlgorithm(OfflineAlgorithm):
         with th.no_grad():
             targets = td_targets(rule, critic, encoded, share.rows)
         if trains_extractor := learner.moving.trains_extractor():
-            inputs = th.cat([learner.moving.inputs(batch.observations), inputs[:, encoded.states.shape[1] :]], 1)
+            learned = learner.moving.learned_inputs(batch.observations)
+            inputs = th.cat([learned, inputs[:, learned.shape[1] :]], 1)
         record = learner.update(critic, inputs, encoded.directions, targets, share, self._asymmetry(encoded, share))
         if trains_extractor:
             checks.check_finite("gradient", th.nn.utils.clip_grad_norm_(learner.parameters(), self.max_grad_norm).item())

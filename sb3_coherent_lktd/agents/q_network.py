@@ -70,9 +70,9 @@ class EnsembleQNetwork(Members, QNetwork):
     def forward(self, obs: PyTorchObs, as_advice: bool = False) -> Tensor:
         """:param as_advice: Whether to return the safe policy's scores. They pass through here so that masks hold."""
         if as_advice:
-            return self.behaviour.advice(self.inputs(obs))[0]
+            return self.behaviour.advice(self.learned_inputs(obs))[0]
         if (choice := followed.get()) is None:
-            return self.q_net(self.inputs(obs)).mean(0) * self.unit()  # The priors cancel.
+            return self.q_net(self.learned_inputs(obs)).mean(0) * self.unit()  # The priors cancel.
         values = self.member_values(obs)
         values = values.gather(0, choice.members.view(1, -1, 1).expand(1, *values.shape[1:]))[0]
         return values.sub(th.empty_like(values).exponential_().log_(), alpha=choice.dither) if choice.dither else values

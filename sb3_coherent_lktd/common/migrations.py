@@ -52,6 +52,10 @@ def update_q_network_state(network: Any, state: dict[str, Any], prefix: str, *_:
     """The same for its network, whose state may have been saved alone."""
     for key in (old := [key for key in state if key.startswith(f"{prefix}habits.")]):
         state[key.replace("habits.", "behaviour.")] = state.pop(key)
+    if network.frozen and f"{prefix}prior.weights" in state and f"{prefix}frozen.units.shift" not in state:
+        network.frozen = None  # Its priors were conditioned on the learned features, and keep them.
+        for name, buffer in network.prior.named_buffers():
+            buffer.resize_as_(state[f"{prefix}prior.{name}"])
     if old:
         state.setdefault(f"{prefix}units._extra_state", network.units.get_extra_state())
         for key, value in network.behaviour.state_dict().items():  # It goes on acting greedily, and not by the advice.

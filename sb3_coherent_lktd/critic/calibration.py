@@ -37,10 +37,11 @@ def observe(averaged: Members, moving: Members, batch: Batch, gamma: float, offl
     every = each(lambda *parts: th.cat(parts), batch.observations, *(item.observations for item in batch.outcomes))
     features = averaged.extract_features(every, averaged.features_extractor)
     units.rewards.add(batch, weight_of_newest(units.batches, 1e-4))
+    frozen = averaged.frozen(every) if averaged.frozen else features
     if is_early or units.batches % config.units_interval == 0:
-        _set_units(averaged, moving, features[:size], units.rewards.return_size(gamma, batch.longest))
+        _set_units(averaged, moving, features[:size], frozen[:size], units.rewards.return_size(gamma, batch.longest))
 
-    states = units(features)
+    states = th.cat([units(features), averaged.frozen.units(frozen)], 1) if averaged.frozen else units(features)
     inputs, directions = averaged.encoding.encode(states[:size], th.as_tensor(batch.actions, device=states.device))
     if config.prior_rotation and units.batches % config.prior_rotation == 0 and not offline:
         averaged.prior.rotate()
@@ -53,10 +54,12 @@ def observe(averaged: Members, moving: Members, batch: Batch, gamma: float, offl
     return Encoded(states[:size], inputs, directions, states[size:], rewards, discounts)
 
 
-def _set_units(averaged: Members, moving: Members, features: Tensor, return_size: float) -> None:
+def _set_units(averaged: Members, moving: Members, features: Tensor, frozen: Tensor, return_size: float) -> None:
     config, units, learned = averaged.config, averaged.units, moving.trains_extractor()
     count = max(min(units.batches, config.early_batches), units.batches // config.units_interval)
     units.follow(features, weight_of_newest(count, 0.05 if learned else 1e-3), pooled=learned)
+    if averaged.frozen:
+        averaged.frozen.units.follow(frozen, weight_of_newest(count, 1e-3), pooled=False)
     if units.batches > config.settled_batches:
         # A jump of the unit, as at a first real reward, voids the values anyway, so only a drift is made up for.
         ratio = min(max(units.return_size.item() / return_size, 0.975), 1.025)

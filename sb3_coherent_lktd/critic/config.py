@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class CriticConfig:
     """A member's weights move by a gain times εJᵀ(εJJᵀ + R)⁻¹e: the analysis of LKTD's Algorithm 1, with ε and R per batch.
 
-    The defaults are those of ``CoherentDQN``. Saved weights are read by the first three fields, so a change to one of
+    The defaults are those of ``CoherentDQN``. Saved weights are read by the first four fields, so a change to one of
     them needs a migration.
     """
 
@@ -16,6 +16,8 @@ class CriticConfig:
     output_unit: float = 0.25
     #: The rarely active features that a prior has beside the inputs
     random_features: int = 64
+    #: Most numbers of an observation that a prior sees, if the extractor has weights. With 0 it sees the learned features.
+    frozen_features: int = 1024
     #: The number of different ways to halve the members. It is a prime, so that no period of the data meets it.
     halvings: int = 4093
 
@@ -89,6 +91,7 @@ class ActorCriticConfig(CriticConfig):
     actor_arch: tuple[int, ...] = 64, 64
     critic_arch: tuple[int, ...] = 128, 128
 
+    frozen_features: int = 0
     #: The actor climbs the members' mean, which is most accurate if each has seen all of the data.
     bootstrap: bool = False
     recent_share: float = 0.2
@@ -120,6 +123,9 @@ class ActorCriticConfig(CriticConfig):
     optimism: float = 1.0
     #: A bold episode is a search. So is all of training, by degrees, as the share of rewards that are not 0 falls below this.
     sparse_share: float = 0.2
+    #: What the targets' steps, and the factor on the priors, then rise to. A far reward has to pull from far away.
+    sparse_steps: int = 10
+    sparse_prior: float = 10.0
     #: The rates of the actor's two moving averages: that in the targets, and that in ``predict``, which is steadier.
     actor_target_rate: float = 0.05
     actor_averaging: float = 0.003

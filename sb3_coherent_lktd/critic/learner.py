@@ -37,7 +37,7 @@ class Learner(nn.Module):
 
     def __init__(self, moving: Members, averaged: Members) -> None:
         super().__init__()
-        moving.units, moving.prior = averaged.units, averaged.prior
+        moving.units, moving.prior, moving.frozen = averaged.units, averaged.prior, averaged.frozen
         self.moving, self.config, members = moving, moving.config, moving.settings.n_chains
         self.restart(averaged)
         self.register_buffer("halves", th.rand(self.config.halvings, members).argsort(1) < members / 2)
@@ -110,7 +110,9 @@ class Learner(nn.Module):
         if inputs.requires_grad:
             first = trace.layers[0][0]
             gradients = (jacobian.terms[first][0].left * errors.unsqueeze(2) @ first) / -errors.numel()
-            inputs.backward(th.zeros_like(inputs).index_add_(0, share.rows.flatten(), gradients.flatten(0, 1)))
+            total = th.zeros_like(inputs)
+            total[:, : first.shape[2]].index_add_(0, share.rows.flatten(), gradients.flatten(0, 1))
+            inputs.backward(total)
         if self.config.min_gain < self.config.max_gain:
             self._set_gain((trace.outputs - averaged.q_net(own_inputs)).mul_(directions).sum(2), errors)
         self.step(Linearization(errors, jacobian))

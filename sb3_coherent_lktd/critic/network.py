@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
+import torch as th
 from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.critic.actions import Encoding
 from sb3_coherent_lktd.critic.config import CriticConfig
+from sb3_coherent_lktd.critic.frozen import FrozenFeatures
 from sb3_coherent_lktd.critic.perceptrons import Perceptrons
 from sb3_coherent_lktd.critic.prior import Prior
 from sb3_coherent_lktd.critic.settings import MemberSettings
@@ -26,6 +28,8 @@ class Members(BaseModel):
     features_extractor: BaseFeaturesExtractor
     q_net: Perceptrons
     encoding: Encoding
+    #: An agent may raise it for a search. The members' mean does not depend on it.
+    prior_factor = 1.0
 
     def _build_members(
         self,
@@ -38,16 +42,24 @@ class Members(BaseModel):
         self.encoding, self.settings, self.config = encoding, settings, config
         members, features = settings.n_chains, self.features_extractor.features_dim
         sizes = [features + encoding.extra_inputs, *net_arch, encoding.outputs]
+        has_frozen = config.frozen_features and self.trains_extractor()
+        self.frozen = FrozenFeatures(self.observation_space, config.frozen_features) if has_frozen else None
+        prior_inputs = self.frozen.size if self.frozen else sizes[0]
         numbers = 2 * sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(sizes))
-        numbers += (sizes[0] + config.random_features) * encoding.outputs
+        numbers += (prior_inputs + config.random_features) * encoding.outputs
         numbers += 4 * config.halvings  # Drawing the halves takes a float and an index for each.
         remedy = "Lower `n_chains` or `net_arch`"
         checks.check_storage(f"The {members:,} members", 4 * members * numbers, settings.max_storage_mb, remedy)
-        self.q_net, self.widest = Perceptrons(members, sizes, activation_fn), max(sizes)
-        self.units, self.prior = Units(features), Prior(sizes[0], members, encoding.outputs, config.random_features)
+        self.q_net, self.widest = Perceptrons(members, sizes, activation_fn), max(*sizes, prior_inputs)
+        self.units, self.prior = Units(features), Prior(prior_inputs, members, encoding.outputs, config.random_features)
+
+    def learned_inputs(self, obs: PyTorchObs) -> Tensor:
+        return self.units(self.extract_features(obs, self.features_extractor))
 
     def inputs(self, obs: PyTorchObs) -> Tensor:
-        return self.units(self.extract_features(obs, self.features_extractor))
+        """Return the learned features and then any frozen ones. A perceptron reads the first, and a prior the last."""
+        learned = self.learned_inputs(obs)
+        return th.cat([learned, self.frozen.units(self.frozen(obs))], 1) if self.frozen else learned
 
     def unit(self) -> Tensor:
         """Return the perceptrons' unit, in that of the rewards."""
@@ -55,7 +67,7 @@ class Members(BaseModel):
 
     @property
     def prior_size(self) -> float:
-        return self.settings.prior_scale / self.config.output_unit
+        return self.prior_factor * self.settings.prior_scale / self.config.output_unit
 
     def prior_values(self, inputs: Tensor) -> Tensor:
         """From (n, inputs) to (members, n, outputs), in the perceptrons' unit."""

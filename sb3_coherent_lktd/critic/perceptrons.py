@@ -52,6 +52,8 @@ class Perceptrons(nn.Module):
     ) -> None:
         super().__init__()
         self.activation_fn, self.activation, self.depth = activation_fn, activation_fn(), len(sizes) - 1
+        #: It reads so many inputs, and ignores any that follow.
+        self.width = sizes[0]
         if self.activation.state_dict():
             checks.refuse("activation_fn", activation_fn, "without weights of its own")
         for index, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
@@ -74,7 +76,7 @@ class Perceptrons(nn.Module):
 
     def last_layer(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return the last layer's input and output."""
-        outputs = inputs
+        outputs = inputs = inputs[..., : self.width]
         for index, (weight, bias) in enumerate(self.layers()):
             inputs = (
                 self.activation(layer_norm(outputs, weight.shape[2:])) if index else inputs.expand(weight.shape[0], -1, -1)
@@ -86,7 +88,7 @@ class Perceptrons(nn.Module):
     def trace(self, inputs: Tensor) -> Trace:
         """Evaluate as ``forward`` does, and keep what the derivatives need."""
         layers, pullbacks = self.layers(), []
-        every = [inputs.detach().expand(len(layers[0][0]), -1, -1)]
+        every = [inputs.detach()[..., : self.width].expand(len(layers[0][0]), -1, -1)]
         for weight, bias in layers[:-1]:
             activations, pullback = self._activate(th.baddbmm(bias.unsqueeze(1), every[-1], weight.mT))
             every.append(activations)

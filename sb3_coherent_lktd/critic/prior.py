@@ -34,7 +34,7 @@ class Prior(nn.Module):
         self.register_buffer("weights", weights - weights.mean(1, keepdim=True))
 
     def features(self, inputs: Tensor) -> Tensor:
-        inputs = inputs.clamp(-_REACH, _REACH)
+        inputs = inputs[:, -len(self.projection) :].clamp(-_REACH, _REACH)
         return th.cat([inputs, th.addmm(self.thresholds, inputs, self.projection).relu_()], 1)
 
     def forward(self, inputs: Tensor) -> Tensor:

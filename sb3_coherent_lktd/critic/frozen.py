@@ -1,0 +1,25 @@
+"""What the priors see of an observation, where an extractor with weights would learn to hide its novelty from them."""
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor, nn
+
+from sb3_coherent_lktd.critic.units import Units
+
+
+class FrozenFeatures(nn.Module):
+    """The observation's own numbers. If there are more than ``limit``, neighbours are averaged."""
+
+    def __init__(self, observation_space: spaces.Space, limit: int) -> None:
+        super().__init__()
+        self.observation_space, self.size = observation_space, min(spaces.flatdim(observation_space), limit)
+        self.units = Units(self.size)
+
+    def forward(self, obs: PyTorchObs) -> Tensor:
+        """Return (n, size), before the units."""
+        numbers = preprocess_obs(obs, self.observation_space)
+        parts = [numbers[key] for key in sorted(numbers)] if isinstance(numbers, dict) else [numbers]
+        flat = th.cat([part.reshape(len(part), -1) for part in parts], 1)
+        return flat if flat.shape[1] == self.size else nn.functional.adaptive_avg_pool1d(flat, self.size)
