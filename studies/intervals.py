@@ -134,7 +134,7 @@ def report(study: Measurement) -> str:
 
 
 _PAIRS = [{"task": task, "gamma": gamma} for task, gamma in itertools.product(TASKS, GAMMAS)]
-_SEEDS = 801, 802
+_SEEDS = 811, 812
 
 
 def _trainings(index: int, pair: dict[str, Any]) -> list[dict[str, Any]]:

@@ -209,6 +209,17 @@ class RiverSwim(FiniteTask):
             yield chance, min(max(state + move, 0), 5), {-1: 0.05, 6: 1.0}.get(state + move, 0.0), False
 
 
+class Forest(FiniteTask):
+    """Let a stand of trees grow, thin it or fell it. Older timber sells for more, and a fire may take it first."""
+
+    states, actions = 10, 3
+
+    def outcomes(self, state: int, action: int) -> Iterator[Outcome]:
+        following = min(state + 1, 9), max(state - 1, 0), 0
+        sale = 0.0, 0.5 * state - 1, 0.2 * state**2 - 2
+        yield from ((0.95, following[action], sale[action], False), (0.05, 0, -1.0, False))
+
+
 class Escape(KnownTask):
     """The LKTD paper's indoor escape task, whose values have sharp edges."""
 
@@ -275,8 +286,8 @@ class Cart(Thermostat):
 
 
 #: No rule of the intervals was chosen on the second group.
-TUNED_ON = Inventory, NoisyInventory, NoisyRing, SlipperyLake, RareReward, Escape, Thermostat
-HELD_BACK = Machine, Queue, RiverSwim, Cart
+TUNED_ON = Inventory, NoisyInventory, NoisyRing, SlipperyLake, RareReward, Escape, Thermostat, Machine
+HELD_BACK = Queue, RiverSwim, Forest, Cart
 TASKS = {task.__name__: task for task in (*TUNED_ON, *HELD_BACK)}
 
 

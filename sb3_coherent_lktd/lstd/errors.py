@@ -21,6 +21,8 @@ PRIOR_MARGIN = 1.5
 MAXIMUM_MARGIN = 2.0
 #: The share of the jackknife's correction that counts as its own standard deviation, since it is only of first order
 CORRECTION_DOUBT = 0.5
+#: The same for the gap between policies that policy iteration could not choose among, so that an interval holds them all
+UNSETTLED_DOUBT = 0.5
 _BIAS_DRAWS = 8
 
 
@@ -75,6 +77,7 @@ def draw_errors(solution: Solution, count: int) -> tuple[Tensor, Tensor, Tensor]
     correction = jackknife_correction(solution, leverages)
     draws = (solution.gain @ moments).addr_(correction, CORRECTION_DOUBT * th.randn(count, generator=generator).double())
     if steps.options is not None:
+        draws.addr_(solution.unsettled, UNSETTLED_DOUBT * th.randn(count, generator=generator).double())
         draws.addr_(_maximum_bias(solution, draws, -prior), MAXIMUM_MARGIN * th.randn(count, generator=generator).double())
     return solution.weights + correction, draws - draws.mean(1, keepdim=True), prior.mean(1, keepdim=True) - prior
 

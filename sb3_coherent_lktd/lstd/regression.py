@@ -42,14 +42,23 @@ class Regression:
         self.transform = th.block_diag(rotation, flat)
         self.transform[:size, size:] = -rotation @ overlap @ flat
 
-    def gain(self, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Return P, W and (AᵀWA + λK)⁻¹."""
-        transform, flat = self.transform, (0, len(self.transform) - self.size)
-        gram, prior = pad(self.eigenvalues, flat, value=1), pad(th.full_like(self.eigenvalues, ridge), flat, value=1e-12)
+    def _diagonals(self, ridge: float) -> tuple[Tensor, Tensor]:
+        """Return those of Σ φφᵀ and of λK, in the new coordinates."""
+        flat = 0, len(self.transform) - self.size
+        return pad(self.eigenvalues, flat, value=1), pad(th.full_like(self.eigenvalues, ridge), flat, value=1e-12)
+
+    def fit(self, moments: Tensor, ridge: float) -> Tensor:
+        """Return W Σ φy, factor by factor. The rounding of W itself, times the sums of a large log, would drown the values."""
+        return self.transform.T @ (self.transform @ moments / th.add(*self._diagonals(ridge)))
+
+    def solve(self, ridge: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return w, P, W and (AᵀWA + λK)⁻¹. The first is found factor by factor, as in :meth:`fit`."""
+        transform, (gram, prior) = self.transform, self._diagonals(ridge)
         system = gram.diag() - transform @ self.cross @ transform.T
         weighted = system.T / (gram + prior)
         left = th.linalg.solve((weighted @ system).add_(prior.diag()), transform).T
-        return left @ weighted @ transform, (transform.T / (gram + prior)) @ transform, left @ transform
+        weights = left @ (weighted @ (transform @ self.moments))
+        return weights, left @ weighted @ transform, (transform.T / (gram + prior)) @ transform, left @ transform
 
     def follow(self, steps: Steps) -> None:
         """Take the same steps with other next actions, and correct the sum of d φφ′ᵀ for those that have changed."""

@@ -1,5 +1,6 @@
 """Solve the Bellman equation on a basis, for a given policy or for the best one."""
 
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ PILOT_CENTRES, PILOT_STEPS, PILOT_PAIRS = 192, 6000, 320
 #: Most rounds, of which each refits the prior and improves the policy. They stop when one changes the values by less than
 #: this share of the TD errors.
 ROUNDS, TOLERANCE = 10, 0.03
+#: With few rows the policies can go round in a cycle. The last one's values are compared with those of so many before it.
+LONGEST_CYCLE = 3
 #: The solve allows for this many times the variance that the prior most likely has. Its bias adds up over the horizon, and
 #: its noise averages out, so the ridge that is best for one step is too strong.
 UNDERSMOOTHING = 10.0
@@ -36,8 +39,8 @@ class Solution(NamedTuple):
     basis: Basis
     #: With the policy that was found, if one was sought
     steps: Steps
+    #: As :meth:`Regression.solve` gives them
     weights: Tensor
-    #: As :meth:`Regression.gain` gives them
     gain: Tensor
     inverse_gram: Tensor
     covariance: Tensor
@@ -49,6 +52,8 @@ class Solution(NamedTuple):
     support: Support
     #: (steps,): the chance that the next state and action are outside the data
     unseen: Tensor
+    #: (features,): the largest change of the weights since one of the last rounds, if policy iteration did not settle
+    unsettled: Tensor
 
     def errors(self) -> Tensor:
         """Return each row's TD error."""
@@ -89,9 +94,9 @@ def solve(basis: Basis, steps: Steps, rounds: int = ROUNDS) -> Solution:
         for span in steps.spans():
             following[span] *= basis.action_kernels(steps.next_actions[span])
     unseen = support.unseen(successors, steps.next_actions) if steps.options is None else support.unseen_options(successors)
+    earlier: deque[Tensor] = deque(maxlen=LONGEST_CYCLE)
     for remaining in reversed(range(rounds)):
-        gain, inverse_gram, covariance = regression.gain(ridge)
-        weights = gain @ regression.moments
+        weights, gain, inverse_gram, covariance = regression.solve(ridge)
         if steps.options is None:
             continuations = following @ weights[: len(basis)] + steps.next_guesses @ weights[len(basis) : -1] + weights[-1]
         else:
@@ -99,7 +104,10 @@ def solve(basis: Basis, steps: Steps, rounds: int = ROUNDS) -> Solution:
         continuations *= steps.discounts
         moments = regression.moments + regression.cross @ weights
         noise, prior = regression.variances(moments, steps.rewards + continuations[steps.step_of])
-        if not remaining or (before is not None and (continuations - before).square().mean() <= TOLERANCE**2 * noise):
+        if before is not None and (continuations - before).square().mean() <= TOLERANCE**2 * noise:
+            earlier.clear()
+            break
+        if not remaining:
             break
         ridge, before = max(noise / (UNDERSMOOTHING * max(prior, floor)), RIDGES[0].item()), continuations
         if steps.options is not None:
@@ -108,13 +116,19 @@ def solve(basis: Basis, steps: Steps, rounds: int = ROUNDS) -> Solution:
             lost = feature_sums(basis, steps, _chosen(steps, penalties) * steps.discounts * regression.counts)
             cautious = weights - gain @ lost
             for _ in range(BACKUPS):
-                cautious = inverse_gram @ (regression.moments - lost + regression.cross @ cautious)
+                cautious = regression.fit(regression.moments - lost + regression.cross @ cautious, ridge)
             steps = steps.choosing((next_options(basis, cautious, steps.options, [following]) - penalties).argmax(1))
             regression.follow(steps)
+            earlier.append(weights)
     values = th.cat([basis.features(steps.here(span)) @ weights for span in steps.spans()])
     unseen = unseen if steps.options is None else _chosen(steps, unseen)
+    changes = [other - weights for other in (weights, *earlier)]
+    unsettled, prior_std = (
+        max(changes, key=lambda change: (change @ regression.gram @ change).item()),
+        max(prior, floor) ** 0.5,
+    )
     return Solution(
-        basis, steps, weights, gain, inverse_gram, covariance, max(prior, floor) ** 0.5, values, continuations, support, unseen
+        basis, steps, weights, gain, inverse_gram, covariance, prior_std, values, continuations, support, unseen, unsettled
     )
 
 

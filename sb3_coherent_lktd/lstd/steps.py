@@ -19,6 +19,8 @@ from sb3_coherent_lktd.lstd.basis import Points
 CHUNK = 2048
 #: The share of a sample that is drawn by the size of the rewards
 _BY_REWARD = 0.2
+#: The least rows for each state, in data that is taken for a finite task's
+_ROWS_PER_STATE = 5
 
 
 def identify(*columns: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -69,6 +71,10 @@ class Steps:
 
     def __len__(self) -> int:
         return len(self.origins)
+
+    def is_tabular(self) -> bool:
+        """Whether the actions are Discrete, and the same states occur again and again."""
+        return self.discrete and _ROWS_PER_STATE * len(self.states) <= len(self.rewards)
 
     def total(self, values: Tensor) -> Tensor:
         """From (rows,) to the weighted sum for each step."""

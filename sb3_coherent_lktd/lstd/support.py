@@ -30,7 +30,9 @@ class Support:
         else:
             chosen = first[:LANDMARKS]
             self.landmarks = [self._joined(steps.states[steps.origins[chosen]], steps.actions[chosen, 0])]
-        self.reaches = [reach(points) for points in self.landmarks]
+        # A search for the best policy makes for any pair that is overrated, so in a table it keeps to the logged ones.
+        is_strict = steps.options is not None and steps.is_tabular() and sum(map(len, self.landmarks)) == len(first)
+        self.reaches = [NEAR if is_strict else reach(points) for points in self.landmarks]
 
     def _joined(self, states: Tensor, actions: Tensor) -> Tensor:
         return th.cat([states * self.scales, actions / math.sqrt(8)], 1)

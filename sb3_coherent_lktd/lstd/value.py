@@ -16,8 +16,8 @@ from sb3_coherent_lktd.lstd.steps import CHUNK, Steps, identify
 
 #: The system is solved on so many steps, or on so many times the root of their number. All of them then correct its value.
 SOLVED_STEPS, SOLVED_PER_ROOT = 20_000, 50
-#: Most states that are counted one by one, and the least rows for each
-MAX_STATES, ROWS_PER_STATE = 3000, 5
+#: Most states that are counted one by one
+MAX_STATES = 3000
 
 
 class Estimate(NamedTuple):
@@ -46,8 +46,7 @@ class Reach(NamedTuple):
 
 def estimate(steps: Steps, starts: Points, is_finite: bool, rounds: int) -> tuple[Estimate, Reach]:
     """:param is_finite: Whether the states are mere names, so that a kernel could not tell which are alike."""
-    repeats = len(steps.states) <= min(MAX_STATES, len(steps.rewards) / ROWS_PER_STATE)
-    if steps.discrete and repeats and (is_finite or len(steps.pairs()[1]) > solver.CENTRES):
+    if steps.is_tabular() and len(steps.states) <= MAX_STATES and (is_finite or len(steps.pairs()[1]) > solver.CENTRES):
         return _by_counting(steps, starts)
     return _by_kernel(steps, starts, rounds)
 

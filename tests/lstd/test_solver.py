@@ -10,7 +10,8 @@ from sb3_coherent_lktd.lstd import encoding, errors, kernel, solver
 from sb3_coherent_lktd.lstd.basis import Basis
 from sb3_coherent_lktd.lstd.regression import Regression
 from sb3_coherent_lktd.lstd.steps import identify
-from studies.known_tasks import NoisyRing, Thermostat
+from sb3_coherent_lktd.lstd.support import Support
+from studies.known_tasks import Machine, NoisyRing, Thermostat
 
 NAMES = "observations", "actions", "rewards", "next_observations", "terminations"
 
@@ -41,10 +42,10 @@ def test_the_weights_are_those_of_the_equations():
     prior[:12, :12] += 1e-5 * np.eye(12)
     system, inverse_gram = here.T @ (here - 0.9 * following), np.linalg.inv(here.T @ here + 0.3 * prior)
     covariance = np.linalg.inv(system.T @ inverse_gram @ system + 0.3 * prior)
-    for found, literal in zip(
-        Regression(basis, steps).gain(0.3), (covariance @ system.T @ inverse_gram, inverse_gram, covariance), strict=True
-    ):
+    gain, regression, sums = covariance @ system.T @ inverse_gram, Regression(basis, steps), here.T @ steps.rewards.numpy()
+    for found, literal in zip(regression.solve(0.3), (gain @ sums, gain, inverse_gram, covariance), strict=True):
         np.testing.assert_allclose(found, literal, rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(regression.fit(regression.moments, 0.3), inverse_gram @ sums, rtol=1e-4, atol=1e-6)
 
 
 def test_on_a_finite_task_it_is_value_iteration_on_the_counts_with_the_delta_methods_error():
@@ -64,6 +65,13 @@ def test_on_a_finite_task_it_is_value_iteration_on_the_counts_with_the_delta_met
     _, features, probes = errors.draw_errors(solution, 4000)
     draws = solution.basis.features(points) @ features + solution.basis.probes(points) @ probes
     np.testing.assert_allclose(draws.std(1), stds, rtol=0.15)
+
+
+def test_the_best_policy_of_a_table_may_not_take_a_pair_next_to_a_logged_one():
+    steps, _ = steps_of(Machine(), 300)
+    steps.options = th.zeros(len(steps), 3, dtype=th.float64)
+    tried = th.zeros(len(steps.states), 3).index_add_(0, steps.origins, steps.actions[:, 0]) > 0
+    assert not tried.all() and (Support(steps, th.ones(1)).unseen_options(steps.states) == ~tried).all()
 
 
 def test_the_probes_have_the_kernels_covariance():

@@ -74,6 +74,16 @@ def test_they_are_wider_and_cover_far_from_the_data():
     assert far["coverage"] >= 0.9 and far["width"] > 1.5 * near["width"]
 
 
+@pytest.mark.parametrize(
+    ("gamma", "rows", "width"), [(0.99, 300_000, 250), (0.9, 300, 6000)], ids=["sums that round", "policies in a cycle"]
+)
+def test_they_cover_where_policy_iteration_is_at_risk(gamma, rows, width):
+    env = Inventory(gamma)
+    model = from_log(env, env.log(rows, 802), 802)
+    found = scores(env, model, model)
+    assert found["coverage"] > 0.9 and found["width"] < width
+
+
 @pytest.mark.filterwarnings("ignore::sb3_coherent_lktd.PosteriorWarning")
 def test_a_temperature_of_the_users_own_gives_the_papers_samples():
     model = trained(LKTDDQN, steps=100, temperature=1e-3, ensemble_interval=1)[0]
