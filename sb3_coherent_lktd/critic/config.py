@@ -55,6 +55,10 @@ class CriticConfig:
     #: The noise of the priors' conditioning. A prior that lingers near the data misleads a search, and is harmless in a log.
     prior_damping: float = 1e-3
     offline_prior_damping: float = 0.02
+    #: What may be left of the priors at tried actions, over the size of the returns, since each target's maximum adds it up
+    #: over the horizon. After every so many batches they shrink to that, or with 0 never.
+    prior_tolerance: float = 0.0125
+    shrink_interval: int = 128
     #: The batches between two rotations of the priors among the members. Without them, the member that is optimistic about
     #: a state may never have learned to reach it. 0 for none.
     prior_rotation: int = 1500
@@ -100,6 +104,7 @@ class ActorCriticConfig(CriticConfig):
     max_gain: float = 0.4
     averaging: float = 0.2
     prior_interval: int = 8
+    shrink_interval: int = 0
     prior_rotation: int = 0
     gain_decay: float = 20_000
 

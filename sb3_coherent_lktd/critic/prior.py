@@ -32,6 +32,8 @@ class Prior(nn.Module):
         self.register_buffer("thresholds", th.cat([size * (th.randn(random_features) / 2 - 1), th.tensor([_CONSTANT])]))
         weights = th.randn(inputs + random_features + 1, members, outputs)
         self.register_buffer("weights", weights - weights.mean(1, keepdim=True))
+        #: The least, since the last :meth:`shrink`, of the functions' median size at a batch's tried actions
+        self._remainder = math.inf
 
     def features(self, inputs: Tensor) -> Tensor:
         inputs = inputs[:, -len(self.projection) :].clamp(-_REACH, _REACH)
@@ -63,3 +65,13 @@ class Prior(nn.Module):
         gram.diagonal().add_(gram.trace(), alpha=damping / len(gram))
         factors = th.linalg.solve_ex(gram, values).result
         weights.addmm_(features.T, (factors.unsqueeze(2) * directions.unsqueeze(1)).flatten(1), alpha=-1)
+        self._remainder = min(self._remainder, values.abs_().median().item())
+
+    def shrink(self, tolerance: float) -> None:
+        """Scale the functions down, if more than this was left of them in every batch since the last call.
+
+        A discovery leaves much for a few batches, and more features than the conditioning can follow leave much for good.
+        """
+        if tolerance < self._remainder < math.inf:
+            self.weights.mul_(tolerance / self._remainder)
+        self._remainder = math.inf

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from torch import nn
 
 from sb3_coherent_lktd.common.replay import Batch, Outcome
@@ -18,6 +19,7 @@ from sb3_coherent_lktd.critic.perceptrons import Perceptrons
 from sb3_coherent_lktd.critic.prior import Prior
 from sb3_coherent_lktd.critic.units import Units
 from tests.agents.helpers import make
+from tests.helpers import ToyEnv
 
 CONFIG = CriticConfig()
 
@@ -135,6 +137,18 @@ def test_the_priors_pass_from_member_to_member_online_only():
         observe(network, learner.moving, model._sample_batch(16), 0.9, offline)
         distances = [(network.prior(far) - before.roll(turns, 0)).norm() for turns in range(4)]
         assert np.argmin(distances) == (not offline)
+
+
+@pytest.mark.parametrize(("features", "shrinks"), [(3, False), (600, True)])
+def test_priors_shrink_only_where_the_conditioning_cannot_follow_the_data(features, shrinks):
+    model = make(ToyEnv(spaces.Box(-1, 1, (features,)), spaces.Discrete(3)), learning_starts=3000, buffer_size=3000)
+    model.learn(3000)
+    network, sizes = model.q_net, []
+    for _ in range(CONFIG.shrink_interval):
+        batch = observe(network, model.policy.learner.moving, model._sample_batch(64), 0.9)
+        sizes.append(network.prior.weights.norm())
+    left = (network.prior_values(batch.inputs) * batch.directions).sum(2).abs().median() * CONFIG.output_unit
+    assert left < 1.5 * CONFIG.prior_tolerance and (sizes[-1] < 0.9 * sizes[-2]) == shrinks
 
 
 def test_rare_flags_keep_their_size_and_other_features_are_standardized():
