@@ -34,7 +34,7 @@ def measures(curves: report.Curves, optimal: float) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--arms", nargs="+", default=["Adam, Table 6", "LKTD, Table 6"])
+    parser.add_argument("--arms", nargs="+", default=["Adam, Table 6", "LKTD, Table 6", "Adam, RL Zoo", "Swap"])
     parser.add_argument("--results", type=Path, default=ROOT / "results/studies", help="the folder of the curves")
     args = parser.parse_args()
     path = args.results / "table6.jsonl"
