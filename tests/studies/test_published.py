@@ -10,13 +10,14 @@ from benchmarks import agents
 from sb3_coherent_lktd.compare import records, report
 from sb3_coherent_lktd.compare.stamp import code_stamp
 from sb3_coherent_lktd.compare.study import load
-from studies import ddpg_report, deep_sea
+from studies import ddpg_report, deep_sea, evaluation, intervals, logs
 from studies.stale import stale
 
 ROOT = Path(__file__).parents[2]
 RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")
 #: The table of claims has words and no figures.
 SECTIONS = [section for section in RESULTS.split("\n## ")[1:] if "| Claim |" not in section]
+MEASUREMENTS = [module.STUDY for module in (agents, deep_sea, evaluation, intervals, logs)]
 
 assert SECTIONS
 
@@ -54,7 +55,7 @@ def test_a_table_quotes_the_reports_that_its_section_links_to(section):
         assert {*figures} - {""} <= cells | {*map(without_intervals, cells)}, label
 
 
-@pytest.mark.parametrize("study", [module.STUDY for module in (agents, deep_sea)], ids=lambda study: study.name)
+@pytest.mark.parametrize("study", MEASUREMENTS, ids=lambda study: study.name)
 def test_a_measurements_report_follows_from_all_of_its_runs_and_is_linked(study):
     assert not study.missing() and f"(../results/{study.name}.md" in RESULTS
     assert study.report(study) == (ROOT / f"results/{study.name}.md").read_text(encoding="utf-8")
