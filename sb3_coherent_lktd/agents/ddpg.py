@@ -121,7 +121,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         n_steps = checks.optional(checks.count)("n_steps", n_steps)
         arguments = locals()
         given = {name: arguments[name] for name in inspect.signature(DDPG).parameters if arguments[name] is not None}
-        window = others.pop("stats_window_size", 100)  # DDPG alone lacks it.
+        window = others.pop("stats_window_size", 100)  # TD3 and SAC take this argument, and DDPG does not.
         if unknown := [name for name in others if name not in _OF_OTHERS]:
             raise TypeError(f"{type(self).__name__} has no argument {checks.listed(unknown)}.")
         self.settings = DDPGSettings(n_chains, beta, prior_scale, max_storage_mb)
@@ -142,7 +142,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
     def _read_settings(self) -> None:
         super()._read_settings()
         self.learning_starts = checks.whole("learning_starts", self.learning_starts)
-        self.use_sde = False  # The Zoo gives `load` the whole of a config.
+        self.use_sde = False  # The Zoo passes a whole config to `load`, which may be SAC's with `use_sde`.
         self.policy_kwargs = _completed(self.policy_kwargs, self.policy_class.config)  # type: ignore[attr-defined]
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
@@ -193,7 +193,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
     def _default_steps(self) -> set[int]:
         config = self.policy.config
         if not self._is_offline:
-            return {config.steps}
+            return {round(config.steps + self._search() * (config.sparse_steps - config.steps))}
         return {round(config.behaviour_steps - self._coverage * (config.behaviour_steps - 1))}
 
     def _target_rule(self, batch: replay.Batch) -> Rule:
@@ -210,7 +210,9 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         return batch.discounts.take(share.rows).sign_().mul_(self.policy.config.asymmetry)
 
     def _update(self, batch: replay.Batch, encoded: Encoded) -> Record:
-        record, config, learner = super()._update(batch, encoded), self.policy.config, self.policy.actor_learner
+        config, learner = self.policy.config, self.policy.actor_learner
+        self.policy.critic.prior_factor = 1.0 if self._is_offline else 1 + self._search() * (config.sparse_prior - 1)
+        record = super()._update(batch, encoded)
         if self._is_offline and self._knows_only_logs:
             return record
         updates, states = self.policy.learner.updates, encoded.states[:: max(len(encoded.states) // config.actor_rows, 1)]

@@ -311,6 +311,16 @@ def test_no_two_members_have_the_same_rows():
     assert len(make(n_chains=9).policy.learner.deal(np.arange(256)).rows.unique(dim=0)) == 9
 
 
+@pytest.mark.parametrize(("factor", "steps", "priors"), [(1, CONFIG.steps, 1), (0, CONFIG.sparse_steps, CONFIG.sparse_prior)])
+def test_with_no_rewards_the_targets_are_longer_and_the_priors_larger(factor, steps, priors):
+    model = make(ToyEnv(length=1000), learning_starts=100).learn(100)
+    model.replay_buffer.rewards *= factor
+    before = model.policy.critic.prior_size
+    model.train(1, 256)
+    assert model.policy.critic.prior_size == priors * before
+    assert model._sample_batch(64).outcomes[0].discounts.min() == pytest.approx(model.gamma**steps)
+
+
 @pytest.mark.parametrize(("paid", "optimism"), [(1, -CONFIG.pessimism), (CONFIG.sparse_share / 2, 0), (0, CONFIG.optimism)])
 def test_the_actor_turns_optimistic_as_rewards_get_sparse(paid, optimism):
     calls = []
