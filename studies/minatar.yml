@@ -2,7 +2,8 @@
 gym_packages: studies.minatar_task
 environments:
   MinAtar/Breakout-v1: {steps: 2e5}
-seeds: 301-303
+  MinAtar/SpaceInvaders-v1: {steps: 2e5}
+seeds: 301
 eval_freq: 10000
 eval_episodes: 20
 arms:
