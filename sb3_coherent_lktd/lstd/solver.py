@@ -123,10 +123,8 @@ def solve(basis: Basis, steps: Steps, rounds: int = ROUNDS) -> Solution:
     values = th.cat([basis.features(steps.here(span)) @ weights for span in steps.spans()])
     unseen = unseen if steps.options is None else _chosen(steps, unseen)
     changes = [other - weights for other in (weights, *earlier)]
-    unsettled, prior_std = (
-        max(changes, key=lambda change: (change @ regression.gram @ change).item()),
-        max(prior, floor) ** 0.5,
-    )
+    unsettled = max(changes, key=lambda change: (change @ regression.gram @ change).item())
+    prior_std = max(prior, floor) ** 0.5
     return Solution(
         basis, steps, weights, gain, inverse_gram, covariance, prior_std, values, continuations, support, unseen, unsettled
     )
