@@ -46,9 +46,9 @@ def observe(averaged: Members, moving: Members, batch: Batch, gamma: float, offl
     if config.prior_rotation and units.batches % config.prior_rotation == 0 and not offline:
         averaged.prior.rotate()
     if is_early or units.batches % config.prior_interval == 0:
-        averaged.prior.condition(inputs, directions, config.offline_prior_damping if offline else config.prior_damping)
-    if config.shrink_interval and units.batches % config.shrink_interval == 0 and averaged.prior_size and not offline:
-        averaged.prior.shrink(config.prior_tolerance / averaged.settings.prior_scale)
+        left = averaged.prior.condition(inputs, directions, config.offline_prior_damping if offline else config.prior_damping)
+        if config.shrink_interval and averaged.prior_size and not offline:
+            averaged.prior.shrink(left, config.prior_tolerance / averaged.settings.prior_scale, config.shrink_interval)
 
     unit = averaged.unit().item()
     numbers = np.concatenate([(item.rewards / unit, item.discounts) for item in batch.outcomes], 1)

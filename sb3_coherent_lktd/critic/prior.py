@@ -32,8 +32,8 @@ class Prior(nn.Module):
         self.register_buffer("thresholds", th.cat([size * (th.randn(random_features) / 2 - 1), th.tensor([_CONSTANT])]))
         weights = th.randn(inputs + random_features + 1, members, outputs)
         self.register_buffer("weights", weights - weights.mean(1, keepdim=True))
-        #: The least, since the last :meth:`shrink`, of the functions' median size at a batch's tried actions
-        self._remainder = math.inf
+        #: The functions' median size at the tried actions of each batch, since they last had a chance to shrink
+        self._remainders: list[Tensor] = []
 
     def features(self, inputs: Tensor) -> Tensor:
         inputs = inputs[:, -len(self.projection) :].clamp(-_REACH, _REACH)
@@ -54,10 +54,11 @@ class Prior(nn.Module):
         """Give each member its neighbour's function. Only the beliefs about what is untried change."""
         self.weights.copy_(self.weights.roll(1, 1))
 
-    def condition(self, inputs: Tensor, directions: Tensor, damping: float) -> None:
+    def condition(self, inputs: Tensor, directions: Tensor, damping: float) -> Tensor:
         """Make a Kalman analysis of observing 0 at (n, inputs), along (n, outputs) directions. The members share its gain.
 
         :param damping: The observations' noise, over their mean prior variance.
+        :return: (rows, members), what the functions were there before.
         """
         features, directions, weights = self.features(inputs[:_MAX_ROWS]), directions[:_MAX_ROWS], self.weights.flatten(1)
         values = ((features @ weights).view(-1, *self.weights.shape[1:]) * directions.unsqueeze(1)).sum(2)
@@ -65,13 +66,15 @@ class Prior(nn.Module):
         gram.diagonal().add_(gram.trace(), alpha=damping / len(gram))
         factors = th.linalg.solve_ex(gram, values).result
         weights.addmm_(features.T, (factors.unsqueeze(2) * directions.unsqueeze(1)).flatten(1), alpha=-1)
-        self._remainder = min(self._remainder, values.abs_().median().item())
+        return values
 
-    def shrink(self, tolerance: float) -> None:
-        """Scale the functions down, if more than this was left of them in every batch since the last call.
+    def shrink(self, values: Tensor, tolerance: float, batches: int) -> None:
+        """Take what :meth:`condition` returned. Scale the functions down if more than a tolerance was left in some batches.
 
-        A discovery leaves much for a few batches, and more features than the conditioning can follow leave much for good.
+        A discovery leaves much for a few batches, and more features than the conditioning can follow leave much in all.
         """
-        if tolerance < self._remainder < math.inf:
-            self.weights.mul_(tolerance / self._remainder)
-        self._remainder = math.inf
+        self._remainders.append(values.abs().median())
+        if len(self._remainders) == batches:
+            if (least := th.stack(self._remainders).min().item()) > tolerance:
+                self.weights.mul_(tolerance / least)
+            self._remainders.clear()
