@@ -21,8 +21,9 @@ from torch import Tensor, nn
 
 from sb3_coherent_lktd.coherent.layer import CoherentLayer, CoherentPolicy, Draw
 from sb3_coherent_lktd.coherent.off_policy import CoherentOffPolicyAlgorithm
+from sb3_coherent_lktd.coherent.overrides import overridden
 from sb3_coherent_lktd.coherent.settings import NoiseSettings
-from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.common import checks, replay
 from sb3_coherent_lktd.common.calls import hooked
 from sb3_coherent_lktd.common.settings import setting
 from sb3_coherent_lktd.core import chain
@@ -36,6 +37,9 @@ BOLD_SCALE = 3.0
 MOST_VARIANCE = 1e4
 #: About the most that clipped Gaussian noise moves an action
 MOST_NOISE_STD = 0.8
+#: The steps in a target once there has been a search. With one, a far reward reaches the states before it so slowly that the
+#: critic's errors there outweigh it, and the actor loses a policy that it has found.
+SEARCH_STEPS = 5
 #: Sixteen equally likely values of a standard normal
 _QUANTILES = special.ndtri((np.arange(16) + 0.5) / 16)
 
@@ -139,7 +143,7 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
 
     TD3 has no likelihood to learn the noise's size from. As in *Parameter Space Noise for Exploration*, the weight noise
     is scaled so that it moves the actions by a set distance. ``beta``, ``adaptive_noise``, ``weight_std_init`` and
-    ``restart_on_update`` are those of :class:`CoherentSAC`.
+    ``restart_on_update`` are those of :class:`CoherentSAC`. From the first bold episode on, one-step targets span five steps.
 
     :param action_noise_std: That distance: the root mean square change of an action that is scaled to [-1, 1].
         By default the size of a ``NormalActionNoise``, which it replaces, and otherwise 0.1. Any other noise is added.
@@ -154,6 +158,7 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
     settings_class = TD3Settings
     settings: TD3Settings
     _noise_optimizer = None
+    _has_searched = False
 
     def __init__(
         self,
@@ -234,6 +239,21 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
 
     def _bold_scale(self, calm_std: np.ndarray) -> np.ndarray:
         return np.maximum(super()._bold_scale(calm_std), BOLD_SCALE)
+
+    def _follow_episodes(self, *step: Any) -> None:
+        super()._follow_episodes(*step)
+        self._has_searched |= bool(self._chain.boldness.bold.any())
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        buffer: Any = self.replay_buffer
+        # A user's loop may ignore the samples' discounts, and a buffer that the user chose keeps its own targets.
+        is_default = type(buffer) is self._chosen_buffer_class and self.n_steps == 1
+        if self._has_searched and self.adaptive_noise and is_default and not overridden(self, ["train"]):
+            self.replay_buffer = replay.NStepView(buffer, SEARCH_STEPS, self.gamma)  # type: ignore[assignment]
+        try:
+            super().train(gradient_steps, batch_size)
+        finally:
+            self.replay_buffer = buffer
 
     def _actor_steps_next(self) -> bool:
         return self._n_updates % self.policy_delay == 0

@@ -10,7 +10,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
-from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.type_aliases import PyTorchObs, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_coherent_lktd.common.choices import choice_sizes
@@ -117,6 +117,26 @@ def sample(
     first, outcomes = places[:, 0], [outcome(np.minimum(available, most)) for most in lengths]
     actions = _typed(buffer.actions[first, envs], buffer.action_space)
     return Batch(read(buffer.observations, first), actions, first * buffer.n_envs + envs, dones[:, 0], outcomes)
+
+
+def as_samples(batch: Batch, device: th.device) -> ReplayBufferSamples:
+    """Return a batch with one outcome as SB3's buffers would."""
+    (outcome,) = batch.outcomes
+    rewards, discounts = (th.as_tensor(column, dtype=th.float32, device=device)[:, None] for column in outcome[:2])
+    observations: list[Any] = [batch.observations, outcome.observations]
+    actions = th.as_tensor(batch.actions, device=device)
+    return ReplayBufferSamples(observations[0], actions, observations[1], (discounts == 0).float(), rewards, discounts)
+
+
+class NStepView(NamedTuple):
+    """It stands for a plain buffer in SB3's ``train``, and gives returns of several steps."""
+
+    buffer: ReplayBuffer
+    n_steps: int
+    gamma: float
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
+        return as_samples(sample(self.buffer, batch_size, self.gamma, [self.n_steps], env), self.buffer.device)
 
 
 def _draw(buffer: ReplayBuffer, size: int, recent: float) -> tuple[np.ndarray, np.ndarray]:

@@ -221,7 +221,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
             return self.replay_buffer.sample(batch_size, env=self._vec_normalize_env), None
         network, (outcome,) = self.q_net_target if self.semi_gradient else self.q_net, batch.outcomes
         with th.no_grad(), masking(network, outcome.masks):
-            return sampler.as_samples(batch, self.device), network(outcome.observations).argmax(1)
+            return replay.as_samples(batch, self.device), network(outcome.observations).argmax(1)
 
     def _masked_batch(self, batch_size: int) -> replay.Batch | None:
         buffer: Any = self.replay_buffer

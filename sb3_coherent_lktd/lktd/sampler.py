@@ -7,11 +7,9 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch import Tensor, nn
 
 from sb3_coherent_lktd.common import checks
-from sb3_coherent_lktd.common.replay import Batch
 from sb3_coherent_lktd.core import td
 from sb3_coherent_lktd.core.jacobian import Linearization, norm
 from sb3_coherent_lktd.lktd import logs
@@ -46,15 +44,6 @@ def batches_at_once(buffer: Any, batch_size: int) -> int:
     if type(buffer).sample is not ReplayBuffer.sample or type(buffer)._get_samples not in own:
         return 1
     return max(min(SAMPLE_ROWS, SAMPLE_NUMBERS // spaces.flatdim(buffer.observation_space)) // batch_size, 1)
-
-
-def as_samples(batch: Batch, device: th.device) -> ReplayBufferSamples:
-    """Return a batch with one outcome as SB3's buffers would."""
-    (outcome,) = batch.outcomes
-    columns = batch.actions[:, 0], outcome.rewards, outcome.discounts
-    actions, rewards, discounts = (th.as_tensor(column, dtype=th.float32, device=device)[:, None] for column in columns)
-    observations: list[Any] = [batch.observations, outcome.observations]
-    return ReplayBufferSamples(observations[0], actions.long(), observations[1], (discounts == 0).float(), rewards, discounts)
 
 
 def _one_hot(actions: Tensor, values: Tensor) -> Tensor:

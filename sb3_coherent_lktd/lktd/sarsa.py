@@ -11,8 +11,8 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 
-from sb3_coherent_lktd.common import checks
-from sb3_coherent_lktd.lktd import behaviour, buffers, sampler
+from sb3_coherent_lktd.common import checks, replay
+from sb3_coherent_lktd.lktd import behaviour, buffers
 from sb3_coherent_lktd.lktd.dqn import LKTDDQN
 
 
@@ -75,7 +75,7 @@ class LKTDSARSA(LKTDDQN):
         buffer: Any = self.replay_buffer
         if (batch := self._masked_batch(batch_size)) is None:
             return buffers.sample(buffer, batch_size, self._vec_normalize_env)
-        return sampler.as_samples(batch, self.device), buffer.to_torch(buffer.next_actions[batch.outcomes[0].places])
+        return replay.as_samples(batch, self.device), buffer.to_torch(buffer.next_actions[batch.outcomes[0].places])
 
     def _target_policy(self) -> Callable[[th.Tensor], th.Tensor]:
         return functools.partial(behaviour.probabilities, self.exploration_rate, self.action_inverse_temperature)

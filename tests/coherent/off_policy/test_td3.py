@@ -2,10 +2,12 @@
 
 import inspect
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3 import TD3, HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.td3.policies import Actor
@@ -43,6 +45,50 @@ def test_an_update_is_td3s_own():
         return weights(model)
 
     assert run(CoherentTD3.train).equal(run(TD3.train))
+
+
+class OwnLoop(CoherentTD3):
+    def train(self, *args, **kwargs):
+        super().train(*args, **kwargs)
+
+
+def constant_cost(**kwargs):
+    return gym.wrappers.TransformReward(ToyEnv(length=100, **kwargs), lambda _: -1.0)
+
+
+def targets(model, monkeypatch):
+    """Return the rewards and the discounts that SB3's loop is given."""
+    seen = []
+    monkeypatch.setattr(TD3, "train", lambda self, *_: seen.append(self.replay_buffer.sample(500, env=None)))
+    model.train(1)
+    (samples,) = seen
+    return samples.rewards.numpy(), np.full((500, 1), model.gamma) if samples.discounts is None else samples.discounts.numpy()
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "arguments", "steps"),
+    [
+        (CoherentTD3, constant_cost, {}, 5),
+        (CoherentTD3, ToyEnv, {}, 1),
+        (CoherentTD3, constant_cost, {"adaptive_noise": False}, 1),
+        (CoherentTD3, constant_cost, {"n_steps": 2}, 2),
+        (CoherentTD3, constant_cost, {"replay_buffer_class": ReplayBuffer}, 1),
+        (OwnLoop, constant_cost, {}, 1),
+    ],
+)
+def test_targets_span_five_steps_after_a_search_unless_the_user_chose_them(algo, env, arguments, steps, monkeypatch):
+    model = make(algo, env(), gamma=0.5, gradient_steps=0, **arguments).learn(250)
+    buffer, (rewards, discounts) = model.replay_buffer, targets(model, monkeypatch)
+    assert np.median(discounts) == 0.5**steps and model.replay_buffer is buffer
+    if env is constant_cost:  # Near an episode's end the return is shorter, and so is its discount.
+        np.testing.assert_allclose(rewards, -2 * (1 - discounts))
+
+
+def test_a_search_with_dict_observations_trains_and_goes_on_after_loading(monkeypatch):
+    space = spaces.Dict({"a": spaces.Box(-1, 1, (2,)), "b": spaces.Discrete(3)})
+    model = make(CoherentTD3, constant_cost(observation_space=space), "MultiInputPolicy", gamma=0.5)
+    loaded = CoherentTD3.load(saved(model.learn(110)), constant_cost(observation_space=space), gradient_steps=0).learn(50)
+    assert np.median(targets(loaded, monkeypatch)[1]) == 0.5**5
 
 
 def test_predict_adds_noise_only_on_request():
