@@ -69,7 +69,7 @@ class Prior(nn.Module):
         return values
 
     def shrink(self, values: Tensor, tolerance: float, batches: int) -> None:
-        """Take what :meth:`condition` returned. Scale the functions down if more than a tolerance was left in some batches.
+        """Take what :meth:`condition` returned. After so many batches, scale down if each left more than a tolerance.
 
         A discovery leaves much for a few batches, and more features than the conditioning can follow leave much in all.
         """
