@@ -5,9 +5,9 @@ from typing import Any
 import gymnasium as gym
 
 
-def cartpole_swingup_sparse(**kwargs: Any) -> gym.Env[Any, Any]:
+def control_suite(task: str, **kwargs: Any) -> gym.Env[Any, Any]:
     """It needs `dm-control` and `shimmy`."""
-    return gym.wrappers.FlattenObservation(gym.make("shimmy:dm_control/cartpole-swingup_sparse-v0", **kwargs))
+    return gym.wrappers.FlattenObservation(gym.make(f"shimmy:dm_control/{task}-v0", **kwargs))
 
 
 def fetch_reach(**kwargs: Any) -> gym.Env[Any, Any]:
@@ -15,5 +15,7 @@ def fetch_reach(**kwargs: Any) -> gym.Env[Any, Any]:
     return gym.make("gymnasium_robotics:FetchReach-v4", **kwargs)
 
 
-gym.register("CartpoleSwingupSparse-v0", cartpole_swingup_sparse)
+gym.register("CartpoleSwingupSparse-v0", control_suite, kwargs={"task": "cartpole-swingup_sparse"})
+gym.register("BallInCup-v0", control_suite, kwargs={"task": "ball_in_cup-catch"})
+gym.register("SparseReacher-v0", control_suite, kwargs={"task": "reacher-easy"})
 gym.register("FetchReachSparse-v0", fetch_reach)
