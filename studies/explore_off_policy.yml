@@ -10,5 +10,6 @@ arms:
     entry: default
     params: &small {policy_kwargs: "dict(net_arch=[64, 64], optimizer_kwargs=dict(fused=True))"}
   CoherentTD3: {algo: coherent_td3, entry: default, params: *small}
+  CoherentTD3, default network: {algo: coherent_td3, entry: default}
   SAC, pink noise: {algo: sac, entry: default, params: {<<: *small, policy: studies.coloured_noise.PinkPolicy}}
   CoherentSAC: {algo: coherent_sac, entry: default, params: *small}
