@@ -45,7 +45,8 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
 
     :param learning_rate: That of a features extractor with weights, like ``max_grad_norm``.
     :param batch_size: The transitions in one update. Each member learns from half of them.
-    :param n_steps: The steps in every member's targets. By default half of the members have one, and half have up to five.
+    :param n_steps: The steps in every member's targets. By default they have up to five, and half of the members have one
+        unless the features extractor has weights.
     :param exploration_initial_eps: There is no ε unless one of its three arguments is given. Then they are as in ``DQN``.
     :param n_chains: How many members there are.
     :param beta: The chance at each step that an environment changes to another member. 0 keeps one for a whole episode.
@@ -135,11 +136,13 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
         """One step overestimates, through the maximum of noisy values, and several underestimate, as they value the behaviour.
 
         Both errors grow with the horizon and are common to all members of a kind, so only a mix has a spread that covers them.
+        Features that the members share are learned much sooner if none of them has one step.
         """
         if self._is_offline:  # A log's behaviour may be far from the best.
             return {1}
         config, steps = self.policy.config, horizon(self.gamma * (1 - self.policy.q_net.units.rewards.end))
-        return {1, min(max(int(steps / config.horizon_per_step), 1), config.max_steps)}
+        longest = min(max(int(steps / config.horizon_per_step), 1), config.max_steps)
+        return {longest} if self.policy.learner.moving.trains_extractor() else {1, longest}
 
     def _target_rule(self, batch: replay.Batch) -> Rule:
         network, config = self.policy.q_net, self.policy.config

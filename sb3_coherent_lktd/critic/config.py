@@ -66,6 +66,8 @@ class CriticConfig:
     #: Half of the members get one more step in their targets for each such stretch of the horizon, up to a limit.
     horizon_per_step: int = 15
     max_steps: int = 5
+    #: The limit on :attr:`Members.gap_factor`, which is the number of such stretches
+    max_gap_factor: float = 5.0
     #: The temperature of the training actions, over the mean TD error. Without it the values of close seconds drift.
     dither: float = 0.5
 
@@ -96,6 +98,7 @@ class ActorCriticConfig(CriticConfig):
     critic_arch: tuple[int, ...] = 128, 128
 
     frozen_features: int = 0
+    max_gap_factor: float = 1.0
     #: The actor climbs the members' mean, which is most accurate if each has seen all of the data.
     bootstrap: bool = False
     recent_share: float = 0.2

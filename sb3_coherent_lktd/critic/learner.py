@@ -106,13 +106,14 @@ class Learner(nn.Module):
         checks.check_finite("loss", error := errors.abs().mean().item())
         if asymmetry is not None:
             errors.addcmul_(errors.abs(), asymmetry, value=-1)
-        jacobian = trace.jacobian(directions)
+        jacobian = trace.jacobian(directions, averaged.gap_factor)
         if inputs.requires_grad:
             first = trace.layers[0][0]
             gradients = (jacobian.terms[first][0].left * errors.unsqueeze(2) @ first) / -errors.numel()
             total = th.zeros_like(inputs)
             total[:, : first.shape[2]].index_add_(0, share.rows.flatten(), gradients.flatten(0, 1))
-            inputs.backward(total)
+            # The units take the features' mean away. A push on it would never be answered, and would kill ReLUs.
+            inputs.backward(total - total.mean(0))
         if self.config.min_gain < self.config.max_gain:
             self._set_gain((trace.outputs - averaged.q_net(own_inputs)).mul_(directions).sum(2), errors)
         self.step(Linearization(errors, jacobian))

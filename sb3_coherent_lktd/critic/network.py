@@ -13,7 +13,7 @@ from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.critic.actions import Encoding
 from sb3_coherent_lktd.critic.config import CriticConfig
 from sb3_coherent_lktd.critic.frozen import FrozenFeatures
-from sb3_coherent_lktd.critic.perceptrons import Perceptrons
+from sb3_coherent_lktd.critic.perceptrons import Perceptrons, scale_gaps
 from sb3_coherent_lktd.critic.prior import Prior
 from sb3_coherent_lktd.critic.settings import MemberSettings
 from sb3_coherent_lktd.critic.units import Units
@@ -30,6 +30,10 @@ class Members(BaseModel):
     encoding: Encoding
     #: An agent may raise it for a search. The members' mean does not depend on it.
     prior_factor = 1.0
+    #: The longer the horizon, the smaller are the gaps between actions beside the state's value, and an extractor would
+    #: learn features for the value alone. So the gaps count this much more for it, as in advantage learning, and this much
+    #: less of the priors may be left in them.
+    gap_factor = 1.0
 
     def _build_members(
         self,
@@ -51,6 +55,9 @@ class Members(BaseModel):
         remedy = "Lower `n_chains` or `net_arch`"
         checks.check_storage(f"The {members:,} members", 4 * members * numbers, settings.max_storage_mb, remedy)
         self.q_net, self.widest = Perceptrons(members, sizes, activation_fn), max(*sizes, prior_inputs)
+        if self.trains_extractor():
+            last = self.q_net.layers()[-1][0].detach()
+            last.copy_(scale_gaps(last.mT, 1 / config.max_gap_factor).mT)
         self.units, self.prior = Units(features), Prior(prior_inputs, members, encoding.outputs, config.random_features)
 
     def learned_inputs(self, obs: PyTorchObs) -> Tensor:

@@ -34,9 +34,11 @@ class Trace(NamedTuple):
             found.append(pullback(found[-1] * weight if weight.shape[1] == 1 else th.bmm(found[-1], weight)))
         return found[::-1]
 
-    def jacobian(self, directions: Tensor) -> Jacobian:
-        terms = {}
-        for (weight, bias), inputs, gradient in zip(self.layers, self.inputs, self.sensitivities(directions), strict=True):
+    def jacobian(self, directions: Tensor, gap_factor: float = 1.0) -> Jacobian:
+        """:param gap_factor: How much more the outputs' differences count for hidden layers, and less for the last."""
+        *hidden, _ = self.sensitivities(scale_gaps(directions, gap_factor))
+        terms, gradients = {}, [*hidden, scale_gaps(directions, 1 / gap_factor)]
+        for (weight, bias), inputs, gradient in zip(self.layers, self.inputs, gradients, strict=True):
             terms[weight], terms[bias] = [Term(gradient, inputs)], [Term(gradient)]
         return Jacobian(terms)
 
@@ -114,6 +116,11 @@ class Perceptrons(nn.Module):
     def plain_activation(self, members: int = 1) -> Callable[[], nn.Module]:
         """Return the ``activation_fn`` of a stock MLP that holds some members side by side. It names only torch's classes."""
         return functools.partial(nn.Sequential, nn.GroupNorm(members, members, affine=False), self.activation_fn())
+
+
+def scale_gaps(outputs: Tensor, factor: float) -> Tensor:
+    """Multiply the differences between (..., outputs), and keep their mean."""
+    return outputs if factor == 1 else outputs.mean(-1, keepdim=True).lerp(outputs, factor)
 
 
 def _through_relu(activations: Tensor, gradient: Tensor) -> Tensor:
