@@ -20,13 +20,13 @@ def report(study: Measurement) -> str:
     episodes = study.frame(search).groupby("size")["Episodes"].agg(seeds="count", mean="mean", least="min", most="max")
     return (
         "# DeepSea\n\nFrom `python -m studies.deep_sea`: the episodes until 16 of the last 20 find the goal, "
-        f"with `train_freq=1`.\n\n{table(episodes)}\n"
+        f"with `train_freq=1`. A run gives up at 100 times the size.\n\n{table(episodes)}\n"
     )
 
 
-STUDY = Measurement(
-    "deep_sea", [(search, {"size": size, "seed": seed}) for size in (20, 30) for seed in range(621, 626)], report
-)
+#: A run on the largest sea takes an hour and a half.
+SEEDS = {20: range(621, 626), 30: range(621, 626), 50: range(621, 622)}
+STUDY = Measurement("deep_sea", [(search, {"size": size, "seed": seed}) for size in SEEDS for seed in SEEDS[size]], report)
 
 if __name__ == "__main__":
     STUDY.main(__doc__)
