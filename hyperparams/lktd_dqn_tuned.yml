@@ -52,11 +52,12 @@ LunarLander-v3:
   temperature: !!float 1e-5
   td_error_std: 4
 
-# tuned likewise. With the lower temperature and longer random play of CartPole's entry, a run may never reach the goal
+# tuned likewise. With normalised observations, or the longer random play of CartPole's entry, a run may never reach the goal
 Acrobot-v1:
   <<: *classic
   n_timesteps: !!float 1e5
-  n_steps: 5
+  normalize: false
+  n_steps: 3
   target_update_interval: 50
   exploration_fraction: 0.01
   temperature: !!float 1e-3
