@@ -140,8 +140,7 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
         """
         if self._is_offline:  # A log's behaviour may be far from the best.
             return {1}
-        config, steps = self.policy.config, horizon(self.gamma * (1 - self.policy.q_net.units.rewards.end))
-        longest = min(max(int(steps / config.horizon_per_step), 1), config.max_steps)
+        longest = min(int(self.policy.q_net.stretches(self.gamma)), self.policy.config.max_steps)
         return {longest} if self.policy.learner.moving.trains_extractor() else {1, longest}
 
     def _target_rule(self, batch: replay.Batch) -> Rule:

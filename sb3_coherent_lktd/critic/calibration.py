@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sb3_coherent_lktd.common.replay import Batch, each
 from sb3_coherent_lktd.critic.network import Members
-from sb3_coherent_lktd.critic.units import horizon, weight_of_newest
+from sb3_coherent_lktd.critic.units import weight_of_newest
 
 
 class Encoded(NamedTuple):
@@ -37,8 +37,8 @@ def observe(averaged: Members, moving: Members, batch: Batch, gamma: float, offl
     every = each(lambda *parts: th.cat(parts), batch.observations, *(item.observations for item in batch.outcomes))
     features = averaged.extract_features(every, averaged.features_extractor)
     units.rewards.add(batch, weight_of_newest(units.batches, 1e-4))
-    stretches = horizon(gamma * (1 - units.rewards.end)) / config.horizon_per_step
-    averaged.gap_factor = min(max(stretches, 1), config.max_gap_factor) if not offline and moving.trains_extractor() else 1
+    widens_gaps = not offline and moving.trains_extractor()
+    averaged.gap_factor = min(averaged.stretches(gamma), config.max_gap_factor) if widens_gaps else 1
     frozen = averaged.frozen(every) if averaged.frozen else features
     if is_early or units.batches % config.units_interval == 0:
         _set_units(averaged, moving, features[:size], frozen[:size], units.rewards.return_size(gamma, batch.longest))

@@ -16,7 +16,7 @@ from sb3_coherent_lktd.critic.frozen import FrozenFeatures
 from sb3_coherent_lktd.critic.perceptrons import Perceptrons, scale_gaps
 from sb3_coherent_lktd.critic.prior import Prior
 from sb3_coherent_lktd.critic.settings import MemberSettings
-from sb3_coherent_lktd.critic.units import Units
+from sb3_coherent_lktd.critic.units import Units, horizon
 
 
 class Members(BaseModel):
@@ -71,6 +71,10 @@ class Members(BaseModel):
     def unit(self) -> Tensor:
         """Return the perceptrons' unit, in that of the rewards."""
         return self.units.return_size * self.config.output_unit
+
+    def stretches(self, gamma: float) -> float:
+        """Return how many times ``horizon_per_step`` goes into the horizon, which episodes' ends shorten. It is at least 1."""
+        return max(horizon(gamma * (1 - self.units.rewards.end)) / self.config.horizon_per_step, 1)
 
     @property
     def prior_size(self) -> float:

@@ -11,9 +11,7 @@ from sb3_coherent_lktd.critic.network import at
 from sb3_coherent_lktd.critic.perceptrons import Perceptrons
 from tests.agents.helpers import make
 from tests.critic.test_equations import one_member
-from tests.helpers import Extractor
-
-LEARNED = {"policy_kwargs": {"features_extractor_class": Extractor}}
+from tests.critic.test_frozen import LEARNED
 
 
 def advantages(outputs, factor):
