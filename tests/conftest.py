@@ -1,4 +1,5 @@
 import importlib
+import os
 import sys
 
 import numpy as np
@@ -8,6 +9,8 @@ from hypothesis import settings
 
 from sb3_coherent_lktd import CoherentA2C, CoherentPPO
 
+# SB3 would take a GPU by default, and most tests feed their models tensors on the CPU.
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
 th.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -28,10 +28,12 @@ Draw = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class _PerThread(threading.local):
-    is_acting = False
-    action_dist: CoherentDistribution | None = None
-    #: The source of the noise while a rollout is collected
-    shortcut: Shortcut | None = None
+    def __init__(self) -> None:
+        # In torch 2.11, `torch.compile` would read defaults on the class in place of a thread's own values.
+        self.is_acting = False
+        self.action_dist: CoherentDistribution | None = None
+        #: The source of the noise while a rollout is collected
+        self.shortcut: Shortcut | None = None
 
     def __reduce__(self) -> tuple[type, tuple]:
         """A copy of a policy takes no part in what the original is doing."""
