@@ -43,11 +43,10 @@ MountainCar-v0:
 LunarLander-v3:
   <<: *classic
   n_timesteps: !!float 1.2e5
-  normalize: false
   gradient_steps: 2
   batch_size: 128
   buffer_size: 50000
-  target_update_interval: 250
+  n_steps: 5
   exploration_final_eps: 0.1
   temperature: !!float 1e-5
   td_error_std: 4

@@ -15,5 +15,5 @@ arms:
     algo: dqn
     config: lktd_dqn_tuned.yml
     without: [temperature, td_error_std]
-  # The best of 3 settings on CartPole, 18 on MountainCar, 9 on LunarLander and about 25 on Acrobot, many in short runs
+  # The best of 3 settings on CartPole, 18 on MountainCar, 12 on LunarLander and about 25 on Acrobot, many in short runs
   LKTD, tuned: {algo: lktd_dqn, config: lktd_dqn_tuned.yml}
