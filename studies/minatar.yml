@@ -4,7 +4,7 @@ environments:
   MinAtar/Breakout-v1: {steps: 2e5}
   MinAtar/SpaceInvaders-v1: {steps: 2e5}
   MinAtar/Asterix-v1: {steps: 2e5}  # No rule was chosen on this game.
-seeds: 301
+seeds: 301-303
 eval_freq: 10000
 eval_episodes: 20
 arms:
