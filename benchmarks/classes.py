@@ -53,6 +53,12 @@ class Arm(NamedTuple):
     steps: int
     arguments: dict[str, Any]
 
+    def build(self, seed: int, device: str) -> Any:
+        arguments = dict(self.arguments)
+        env = make_vec_env(self.env, arguments.pop("n_envs", 1), env_kwargs={"render_mode": None})
+        cls = getattr(importlib.import_module("sbx"), self.cls) if isinstance(self.cls, str) else self.cls
+        return cls(arguments.pop("policy", "MlpPolicy"), env, seed=seed, device=device, **arguments)
+
     def but(self, name: str, cls: Any = None, steps: int = 0, **arguments: Any) -> "Arm":
         return Arm(name, cls or self.cls, self.env, steps or self.steps, self.arguments | arguments)
 
@@ -200,10 +206,8 @@ def stored_bytes(model: Any) -> int:
 
 def train_in_turns(arm: Arm, seed: int, pipe: Connection) -> None:
     """Answer each request with the time of one turn, the peak memory so far, and the bytes that are stored."""
-    arguments, idle = dict(arm.arguments), peak_bytes()
-    env = make_vec_env(arm.env, arguments.pop("n_envs", 1), env_kwargs={"render_mode": None})
-    cls = getattr(importlib.import_module("sbx"), arm.cls) if isinstance(arm.cls, str) else arm.cls
-    model = cls(arguments.pop("policy", "MlpPolicy"), env, seed=seed, device="cpu", **arguments)
+    idle = peak_bytes()
+    model = arm.build(seed, "cpu")
     model.learn(getattr(model, "learning_starts", 0) + 4)  # to warm up
     pipe.send("ready")
     while pipe.recv():

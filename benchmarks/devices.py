@@ -31,8 +31,7 @@ def arms() -> list[Arm]:
 
 def milliseconds(arm: Arm, device: str) -> float:
     """Return the median time of a step, on the clock."""
-    arguments, env = dict(arm.arguments), arm.env if isinstance(arm.env, str) else arm.env()
-    model = arm.cls(arguments.pop("policy", "MlpPolicy"), env, seed=0, device=device, **arguments)
+    model = arm.build(0, device)
     model.learn(getattr(model, "learning_starts", 0) + arm.steps)  # to warm up
     moments = [time.perf_counter()]
     for _ in range(TURNS):

@@ -19,13 +19,12 @@ from sb3_coherent_lktd import (
     LKTDSARSA,
     CoherentDDPG,
     CoherentDQN,
-    CoherentPPO,
     QEnsembleCallback,
     evaluate_offline,
 )
 from sb3_coherent_lktd.zoo.registration import ALGORITHMS
 from tests.agents.helpers import Masked
-from tests.helpers import ToyEnv, saved, toy_envs, weights
+from tests.helpers import ToyEnv, make, saved, toy_envs, weights
 
 pytestmark = pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA")
 
@@ -49,13 +48,13 @@ def envs(cls, policy="MlpPolicy"):
 
 
 def build(cls, policy="MlpPolicy", env=None, device="cuda", **kwargs):
-    if issubclass(cls, OffPolicyAlgorithm):
-        kwargs = {"buffer_size": 200, "learning_starts": 24, "batch_size": 16} | kwargs
-    else:
-        kwargs = {"n_steps": 16} | ({"batch_size": 16, "n_epochs": 2} if cls is CoherentPPO else {}) | kwargs
-    kwargs |= {"ensemble_interval": 1, "ensemble_size": 4} if cls in (LKTDDQN, LKTDSARSA) else {}
+    env = env or envs(cls, policy)
     kwargs["policy_kwargs"] = {"net_arch": [8]} | kwargs.get("policy_kwargs", {})
-    return cls(policy, env or envs(cls, policy), seed=0, device=device, **kwargs)
+    if not issubclass(cls, OffPolicyAlgorithm):
+        return make(cls, env, policy, device=device, **kwargs)
+    kwargs = {"buffer_size": 200, "learning_starts": 24, "batch_size": 16} | kwargs
+    kwargs |= {"ensemble_interval": 1, "ensemble_size": 4} if cls in (LKTDDQN, LKTDSARSA) else {}
+    return cls(policy, env, seed=0, device=device, **kwargs)
 
 
 def assert_same_actions(model, other, observations):
