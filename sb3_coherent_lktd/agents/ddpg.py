@@ -131,7 +131,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         self._stats_window_size = window
         #: The noise on the last layer, for each environment
         self._noise: np.ndarray | None = None
-        self._boldness = Boldness(0)
+        self._boldness = Boldness(0, 1)
         self._finish_construction(given | others)
 
     @classmethod
@@ -148,7 +148,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         before, result = self._last_obs, super()._setup_learn(*args, **kwargs)
         if self._last_obs is not before or self._noise is None:
-            self._noise, self._boldness = th.randn(self.policy.noise_shape(self.n_envs)).numpy(), Boldness(self.n_envs)
+            self._noise, self._boldness = th.randn(self.policy.noise_shape(self.n_envs)).numpy(), Boldness(self.n_envs, 1)
         return result
 
     def predict(

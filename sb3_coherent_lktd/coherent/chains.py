@@ -8,8 +8,8 @@ import torch as th
 from sb3_coherent_lktd.common.boldness import Boldness, bold_betas
 from sb3_coherent_lktd.core import chain
 
-#: With no reward at all, a calm episode's advantages are only the critic's noise. Its policy gradient is far larger than a
-#: bold episode's, and would drown the first rewards, so calm ones are rare until then.
+#: With no signal in the rewards, a calm episode's advantages are only noise. Its policy gradient is far larger than a bold
+#: episode's, and would drown the first rewards, so calm episodes are rare until then.
 MOST_BOLD_IN_A_ROW = 7
 
 

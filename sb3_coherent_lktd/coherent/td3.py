@@ -40,6 +40,9 @@ MOST_NOISE_STD = 0.8
 #: The steps in a target once there has been a search. With one, a far reward reaches the states before it so slowly that the
 #: critic's errors there outweigh it, and the actor loses a policy that it has found.
 SEARCH_STEPS = 5
+#: Beyond this size of the actor's output the tanh has almost no slope, so the critic could never bring the action back.
+#: The actor's loss gets a penalty there, which is this weight times half of the squared excess.
+SATURATION, SATURATION_WEIGHT = 3.0, 1e-3
 #: Sixteen equally likely values of a standard normal
 _QUANTILES = special.ndtri((np.arange(16) + 0.5) / 16)
 
@@ -66,6 +69,11 @@ class CoherentTD3Policy(CoherentPolicy, CoherentLayer, TD3Policy):
         if not layers:
             raise ValueError(f"Coherent exploration cannot honour `make_actor`. {self.remedy}")
         return layers[-1]
+
+    def squashed_layers(self) -> list[nn.Module]:
+        """Return the actor's last linear layer if a tanh follows it, as in the stock actor, and otherwise nothing."""
+        layers = [*getattr(self.actor, "mu", self.actor).children()]
+        return layers[-2:-1] if layers and isinstance(layers[-1], nn.Tanh) else []
 
     def count_features(self) -> int:
         return self._last_layer().in_features
@@ -131,6 +139,13 @@ class CoherentTD3MultiInputPolicy(CoherentTD3Policy):
     """:class:`CoherentTD3Policy` for Dict observations."""
 
     default_features_extractor = CombinedExtractor
+
+
+def _penalize_saturation(_: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> None:
+    """Add the penalty's gradient to that of whichever loss the outputs enter, so that SB3's ``train`` need not change."""
+    if outputs.requires_grad:
+        excess = nn.functional.softshrink(outputs.detach(), SATURATION)
+        outputs.register_hook(lambda gradient: gradient.add(excess, alpha=SATURATION_WEIGHT / len(excess)))
 
 
 @dataclasses.dataclass
@@ -251,7 +266,8 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
         if self._has_searched and self.adaptive_noise and is_default and not overridden(self, ["train"]):
             self.replay_buffer = replay.NStepView(buffer, SEARCH_STEPS, self.gamma)  # type: ignore[assignment]
         try:
-            super().train(gradient_steps, batch_size)
+            with hooked(self.policy.squashed_layers(), _penalize_saturation):
+                super().train(gradient_steps, batch_size)
         finally:
             self.replay_buffer = buffer
 

@@ -1,6 +1,6 @@
-"""The rule of ``adaptive_noise``: explore boldly only where the rewards give a policy nothing to learn from.
+"""Explore boldly only where the rewards give a policy nothing to learn from yet.
 
-Large, lasting noise finds a far reward, but it topples whatever has to balance. So episodes are calm, and one that
+Large, lasting noise finds a distant reward, but it topples whatever has to balance. So episodes are calm, and one that
 brings no signal is followed by a bold one. The choice rests on the past alone, so the likelihood can condition on it.
 """
 
@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from sb3_coherent_lktd.common.reward_signal import SignalDetector
+
 #: The ``beta`` of a bold episode
 BOLD_BETA = 0.02
 #: An episode is judged after this many steps if it has not ended, and not at all if it is too short for noise to last.
 LONGEST, SHORTEST = 1000, 10
-#: The part of the rewards' size that may go unexplained in an episode with no signal
-TOLERANCE = 0.01
 
 
 def bold_betas(bold: np.ndarray, beta: float) -> np.ndarray:
@@ -21,32 +21,19 @@ def bold_betas(bold: np.ndarray, beta: float) -> np.ndarray:
     return np.where(bold, min(beta, BOLD_BETA), beta)
 
 
-def has_signal(rewards: np.ndarray, actions: np.ndarray, terminated: bool) -> bool:
-    """Say whether an episode's rewards were more than a cost of time and of effort. Their scale does not matter.
-
-    :param rewards: (steps,)
-    :param actions: (steps, actions), as the environment got them.
-    """
-    costs = np.stack([np.ones(len(rewards)), np.square(actions).sum(1), np.abs(actions).sum(1)], axis=1)
-    weights = np.linalg.lstsq(costs, rewards, rcond=None)[0]
-    negligible = TOLERANCE * np.sqrt(np.square(rewards).mean())
-    if np.abs(rewards - costs @ weights).max() > negligible:
-        return True
-    # Pay for each step makes the episode's length a signal. So does a cost for each step, once an episode ends early.
-    return weights[0] > negligible or (weights[0] < -negligible and terminated)
-
-
 class Boldness:
     """Follows the episodes of several environments, and says which are bold.
 
-    :param most_in_a_row: How many bold episodes may follow one another, as long as all of their rewards are 0.
+    :param most_in_a_row: How many bold episodes may follow one another. A calm one then follows, so that a signal which
+        only calm episodes can find is not missed.
     """
 
-    def __init__(self, n_envs: int, most_in_a_row: int = 1) -> None:
+    def __init__(self, n_envs: int, most_in_a_row: int) -> None:
         self.most_in_a_row, self._in_a_row = most_in_a_row, np.zeros(n_envs, dtype=int)
         self.bold = np.zeros(n_envs, dtype=bool)
         self._switched = np.zeros(n_envs, dtype=bool)
         self._episodes: list[list[tuple[float, list[float]]]] = [[] for _ in range(n_envs)]
+        self._detectors = [SignalDetector() for _ in range(n_envs)]
 
     def restarts(self, episode_starts: np.ndarray) -> np.ndarray:
         """Begin a step. Return where a new chain has to start: with an episode, and with a change between calm and bold."""
@@ -63,11 +50,10 @@ class Boldness:
             episode.append(step)
             if dones[env] or len(episode) == LONGEST:
                 terminated = dones[env] and not infos[env].get("TimeLimit.truncated", False)
-                paid, taken = (np.array(part, dtype=float) for part in zip(*episode, strict=True))
+                paid, taken = map(np.array, zip(*episode, strict=True))
+                is_blank = len(episode) >= SHORTEST and not self._detectors[env].has_signal(paid.astype(float), taken, terminated)
                 self._in_a_row[env] = (self._in_a_row[env] + 1) * self.bold[env]
-                # Some episodes stay calm, so that a signal which only calm episodes can find is not missed.
-                bold = self._in_a_row[env] < (1 if paid.any() else self.most_in_a_row) and len(episode) >= SHORTEST
-                bold = bold and not has_signal(paid, taken, terminated)
+                bold = is_blank and self._in_a_row[env] < self.most_in_a_row
                 self._switched[env], self.bold[env] = bold != self.bold[env], bold
                 episode.clear()
 

@@ -15,30 +15,6 @@ from sb3_coherent_lktd.common import boldness
 from tests import oracle
 from tests.helpers import Call, Rollouts, ToyEnv, make, saved
 
-ACTIONS = np.random.default_rng(0).uniform(-1, 1, (50, 2))
-EFFORT = np.square(ACTIONS).sum(1)
-
-
-@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
-@pytest.mark.parametrize(
-    ("rewards", "terminated", "signal"),
-    [
-        (np.zeros(50), False, False),
-        (np.zeros(50), True, False),
-        (-np.ones(50), False, False),
-        (-0.1 * EFFORT, False, False),
-        (-1 - np.abs(ACTIONS).sum(1), False, False),
-        (-np.ones(50), True, True),  # The goal ended the cost.
-        (np.ones(50), True, True),  # Staying alive pays.
-        (1 - 0.1 * EFFORT, False, True),
-        (np.eye(50)[7] - 0.1 * EFFORT, False, True),
-        (np.linspace(-2, -1, 50), False, True),
-        (ACTIONS[:, 0], False, True),
-    ],
-)
-def test_what_counts_as_a_signal(rewards, terminated, signal, scale):
-    assert boldness.has_signal(scale * rewards, ACTIONS, terminated) == signal
-
 
 def silent_envs(*lengths, **kwargs):
     """Each step costs 1, whatever is done."""
@@ -59,24 +35,25 @@ def run(model, steps):
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize])
-def test_every_other_episode_is_bold_while_there_is_no_signal(algo, wrap):
-    record, bold = run(make(algo, wrap(silent_envs(12, 20, 5))), 80)
-    steps = th.arange(80)
-    assert bold.T.tolist() == [(steps // 12 % 2 == 1).tolist(), (steps // 20 % 2 == 1).tolist(), [False] * 80]
+def test_seven_episodes_of_eight_are_bold_while_there_is_no_signal(algo, wrap):
+    record, bold = run(make(algo, wrap(silent_envs(12, 20, 5))), 112)
+    steps = th.arange(112)
+    assert bold.T.tolist() == [(steps // 12 % 8 > 0).tolist(), (steps // 20 % 8 > 0).tolist(), [False] * 112]
     assert record.logs[-1]["rollout/bold_share"] == pytest.approx(bold.float().mean())
 
 
-def test_bold_episodes_follow_one_another_until_a_first_reward(algo):
-    steps = itertools.count()
-    env = gym.wrappers.TransformReward(ToyEnv(length=10), lambda _: float(next(steps) == 105))
+@pytest.mark.parametrize(("shift", "noise"), [(0, 0), (-1e-6, 0), (3, 0.01)])
+def test_bold_episodes_follow_one_another_until_a_first_reward(algo, shift, noise):
+    steps, rng = itertools.count(), np.random.default_rng(0)
+    env = gym.wrappers.TransformReward(ToyEnv(length=10), lambda _: (next(steps) == 105) + rng.normal(shift, noise))
     assert run(make(algo, env), 128)[1][::10, 0].tolist() == [False, *[True] * 7, False, True, True, False, True]
 
 
 def test_an_endless_episode_is_judged_in_stretches(algo, monkeypatch):
     monkeypatch.setattr(boldness, "LONGEST", 20)
     record, bold = run(make(algo, silent_envs(1000)), 64)
-    assert bold[:, 0].tolist() == [step // 20 % 2 == 1 for step in range(64)]
-    assert record["restarts"][:, 0].nonzero().ravel().tolist() == [0, 20, 40, 60]
+    assert bold[:, 0].tolist() == [step >= 20 for step in range(64)]
+    assert record["restarts"][:, 0].nonzero().ravel().tolist() == [0, 20]
 
 
 @pytest.mark.parametrize(

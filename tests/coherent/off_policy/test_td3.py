@@ -227,3 +227,12 @@ def test_a_head_that_gives_no_action_gets_no_noise(in_mu):
     else:
         make(CoherentTD3, env := still_envs(20), Policy, learning_rate=0).learn(20)
         assert before_tanh(env).std(0).min() > 0.02
+
+
+def test_an_actor_at_full_throttle_recovers():
+    env = gym.wrappers.TransformReward(ToyEnv(action_space=spaces.Box(-1, 1, (1,))), lambda action: -(action**2))
+    model = make(CoherentTD3, env, gamma=0.0, learning_rate=0.03, learning_starts=100, batch_size=32, policy_delay=1)
+    model.actor.mu[-2].bias.data += 15  # In float32 the tanh has a slope of exactly 0 there.
+    observations = np.random.default_rng(0).uniform(-1, 1, (20, 3))
+    assert (model.predict(observations)[0] == 1).all()
+    assert np.abs(model.learn(400).predict(observations)[0]).max() < 0.5
