@@ -6,8 +6,8 @@ import torch as th
 
 from sb3_coherent_lktd import CoherentDDPGPolicy, CoherentDQNPolicy
 from sb3_coherent_lktd.agents.actor import ActorLearner
+from sb3_coherent_lktd.agents.learner import Learner
 from sb3_coherent_lktd.core.jacobian import Linearization
-from sb3_coherent_lktd.critic.learner import Learner
 
 
 def descend(adam: th.optim.Adam, linearization: Linearization) -> None:

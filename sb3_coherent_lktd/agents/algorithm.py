@@ -1,28 +1,30 @@
-"""What the algorithms with an ensemble critic share: their settings, and the way from a replay buffer to new weights."""
+"""What the two agents share: their arguments, their training loop, and their way to logs and to intervals."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 import pandas as pd
 import torch as th
 from gymnasium import spaces
-from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from torch import Tensor
 
+from sb3_coherent_lktd.agents.config import STRUCTURAL, AgentConfig
+from sb3_coherent_lktd.agents.members import spread
+from sb3_coherent_lktd.agents.offline import LogTrainer
 from sb3_coherent_lktd.agents.policies import LearnerPolicy
+from sb3_coherent_lktd.agents.settings import MemberSettings
+from sb3_coherent_lktd.agents.trainer import Trainer
+from sb3_coherent_lktd.agents.update import Record, observe, update
+from sb3_coherent_lktd.agents.warm_up import BufferWarmUp
 from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.settings import View
-from sb3_coherent_lktd.critic.behaviour import spread
-from sb3_coherent_lktd.critic.calibration import Encoded, observe
-from sb3_coherent_lktd.critic.learner import Record, Share
-from sb3_coherent_lktd.critic.settings import MemberSettings
-from sb3_coherent_lktd.critic.targets import Bounded, Rule, td_targets
 from sb3_coherent_lktd.lstd import encoding
 from sb3_coherent_lktd.lstd.steps import in_chunks
-from sb3_coherent_lktd.offline import advice, sources
+from sb3_coherent_lktd.offline import advice, dataset, sources
 from sb3_coherent_lktd.offline.table_files import Table
 from sb3_coherent_lktd.offline.training import OfflineAlgorithm
 from sb3_coherent_lktd.posterior.critics import Critic
@@ -41,22 +43,28 @@ _ROWS_PER_STEP = 50
 _FOR_EXTRACTOR = "learning_rate", "max_grad_norm", "optimizer_class", "optimizer_kwargs"
 
 
-class MemberAlgorithm(OfflineAlgorithm):
-    """It comes before the SB3 algorithm in a class's bases. A subclass chooses the targets' rule and their steps."""
+class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
+    """It comes before the SB3 algorithm in a class's bases. A subclass names its trainers, and chooses how it acts."""
 
     policy: LearnerPolicy
     settings: MemberSettings
+    config: AgentConfig
     beta, prior_scale, max_storage_mb = View(), View(), View()
     max_grad_norm: float
     #: The arguments that the class accepts, and sets for itself
     self_set: ClassVar[tuple[str, ...]]
     policy_base: ClassVar[type[LearnerPolicy]]
+    trainer_class: ClassVar[type[Trainer]]
+    offline_trainer_class: ClassVar[type[Any]]
+    #: What ``gradient_steps`` was set to, if the user left it open
+    _chosen_gradient_steps: int | None = None
     #: Whether the actions that a log shows are taken for a Box's
     _has_box_actions = False
 
-    def _finish_construction(self, given: dict[str, Any]) -> None:
+    def _finish_construction(self, given: dict[str, Any], config: Any) -> None:
         """End a subclass's constructor, whose arguments that are not ``None`` are ``given``."""
-        self._chooses_steps = "n_steps" not in given
+        self.config, self._chooses_steps = self.policy_base.config_class.read(config), "n_steps" not in given
+        self._chosen_gradient_steps = None if "gradient_steps" in given else self.gradient_steps
         self._given = [*given, *given.get("policy_kwargs", ())]
         self._logs: dict[str, float] = {}
         if given.get("_init_setup_model"):
@@ -71,17 +79,35 @@ class MemberAlgorithm(OfflineAlgorithm):
         if not issubclass(self.policy_class, self.policy_base):
             allowed = f"one of {list(self.policy_aliases)} or derive from {self.policy_base.__name__}"
             checks.refuse("policy", self.policy_class, allowed)
-        if nested := self.policy_kwargs.keys() & self.settings.readers():
+        if nested := self.policy_kwargs.keys() & {*self.settings.readers(), "config"}:
             where = f"{type(self).__name__} itself, and not in `policy_kwargs`"
             raise ValueError(f"{checks.listed(sorted(nested))}: give this to {where}.")
-        readers = {"gamma": checks.fraction, "batch_size": checks.count, "n_steps": checks.count}
+        readers = {"gamma": checks.fraction, "batch_size": checks.count}
         vars(self).update(checks.read_all(readers, {name: getattr(self, name) for name in readers}))
-        if self.replay_buffer_class is None and isinstance(self.observation_space, spaces.Dict):
-            self.replay_buffer_class = DictReplayBuffer  # SB3 would refuse `n_steps`, but the returns are not the buffer's.
-        self.policy_kwargs = self.policy_kwargs | {"settings": self.settings}
+        self.config = self._read_config()
+        self.policy_kwargs = self.policy_kwargs | {"settings": self.settings, "config": self.config}
+
+    def _read_config(self) -> AgentConfig:
+        """Return the constants. What is given to ``load`` changes those that were saved, and not the defaults."""
+        read, saved = self.policy_base.config_class.read, self._saved_header.get("config")
+        given = read(self.config)
+        if not self._saved_header:
+            return given
+        config, changed = read(saved), [*self.config] if isinstance(self.config, Mapping) else []
+        for name in changed:
+            if name in STRUCTURAL and getattr(given, name) != getattr(config, name):
+                checks.refuse(name, getattr(given, name), f"{getattr(config, name)}, as the saved weights need")
+            setattr(config, name, getattr(given, name))
+        return config
 
     def _setup_model(self) -> None:
+        # `_sample_batch` finds the returns of several steps in any plain buffer. SB3 would refuse `n_steps` for Dict
+        # observations, or warn that it has no effect, so it is not told.
+        n_steps = checks.count("n_steps", self.n_steps)
+        if self.replay_buffer_class is None or replay.is_plain(self.replay_buffer_class):
+            self.n_steps = 1
         super()._setup_model()
+        self.n_steps = n_steps
         self._intervals = Intervals()
         unused = self.self_set + (() if self.policy.learner.moving.trains_extractor() else _FOR_EXTRACTOR)
         if ignored := [name for name in self._given if name in unused]:
@@ -99,77 +125,63 @@ class MemberAlgorithm(OfflineAlgorithm):
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         self._last_episode_starts = dones
 
-    def _default_steps(self) -> set[int]:
-        """Return the numbers of steps that the members' targets span in turn, if the user gave none."""
-        raise NotImplementedError
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        if self.gradient_steps == self._chosen_gradient_steps:  # Each transition is then learned from as often as with one.
+            self.gradient_steps = self._chosen_gradient_steps = self.n_envs
+        return super()._setup_learn(*args, **kwargs)
 
-    def _target_rule(self, batch: replay.Batch) -> Rule:
-        raise NotImplementedError
+    def _trainer(self) -> Trainer:
+        if not self._is_offline:
+            return self.trainer_class(self.policy, self.gamma)
+        return cast(Trainer, self._log_trainer())
 
-    def _asymmetry(self, batch: Encoded, share: Share) -> th.Tensor | None:
-        """Return how much more an overestimate counts than an underestimate, as :meth:`Learner.update` takes it."""
-        return None
+    def _log_trainer(self) -> LogTrainer:
+        knows_only_logs = self._episode_num == 0 and self._last_obs is None
+        return self.offline_trainer_class(self.policy, self.gamma, knows_only_logs)
 
     def _sample_batch(self, batch_size: int) -> replay.Batch:
         """Return what one update learns from."""
-        buffer = self.replay_buffer
+        buffer, trainer = self.replay_buffer, self._trainer()
         assert buffer is not None
-        steps = {max(self.n_steps, getattr(buffer, "n_steps", 1))}
-        if self._chooses_steps and steps == {1}:
-            steps = self._default_steps()
-        recent = 0.0 if self._is_offline else self.policy.config.recent_share
-        return replay.sample(buffer, batch_size, self.gamma, sorted(steps), self._vec_normalize_env, recent)
+        steps = [max(self.n_steps, getattr(buffer, "n_steps", 1))]
+        if self._chooses_steps and steps == [1]:
+            steps = trainer.steps()
+        return replay.sample(buffer, batch_size, self.gamma, steps, self._vec_normalize_env, trainer.recent_share)
+
+    def _adopt_returns(self, buffer: ReplayBuffer) -> None:
+        """``_sample_batch`` finds returns of any length in a one-step buffer too."""
+        if hasattr(buffer, "n_steps") or not replay.is_plain(buffer):
+            super()._adopt_returns(buffer)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self.policy.set_training_mode(True)
-        critic, learner = self.policy.ensemble, self.policy.learner
-        learner.freeze_like(critic)
-        while critic.units.batches < critic.config.first_batches:
-            observe(critic, learner.moving, self._sample_batch(batch_size), self.gamma)
-        if trains_extractor := learner.moving.trains_extractor():
+        self.policy.learner.freeze_like(self.policy.ensemble)
+        trainer = self._trainer()
+        while trainer.critic.returns.moments.batches < self.config.first_batches:
+            observe(trainer, self._sample_batch(batch_size))
+        if trainer.trains_extractor:
             self._update_learning_rate(self.policy.optimizer)
         for _ in range(gradient_steps):
             batch = self._sample_batch(batch_size)
-            with th.inference_mode(not trains_extractor):  # The Kalman step needs no autograd, which is a tenth of its time.
-                encoded = observe(critic, learner.moving, batch, self.gamma, self._is_offline)
-                record = self._update(batch, encoded)
+            with th.inference_mode(not trainer.trains_extractor):  # Autograd's bookkeeping would be a tenth of the time.
+                record = update(trainer, batch, self.max_grad_norm)
             self._n_updates += 1
             if self._n_updates % LOG_STRIDE == 0 or not self._logs:
-                self._logs = self._measure(encoded, record)
+                self._logs = self._measure(record)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, value in self._logs.items():
             self.logger.record(f"train/{name}", value)
 
-    def _update(self, batch: replay.Batch, encoded: Encoded) -> Record:
-        critic, learner, inputs = self.policy.ensemble, self.policy.learner, encoded.inputs
-        share = learner.deal(batch.identities)
-        rule = self._target_rule(batch)
-        if isinstance(self.replay_buffer, HerReplayBuffer):
-            # A relabelled step goes on past its goal, into states that no real step leaves. Nothing else holds their values.
-            rule = Bounded(rule, *(end / critic.unit().item() for end in critic.units.rewards.return_range(self.gamma)))
-        with th.no_grad():
-            targets = td_targets(rule, critic, encoded, share.rows)
-        if trains_extractor := learner.moving.trains_extractor():
-            learned = learner.moving.learned_inputs(batch.observations)
-            inputs = th.cat([learned, inputs[:, learned.shape[1] :]], 1)
-        record = learner.update(critic, inputs, encoded.directions, targets, share, self._asymmetry(encoded, share))
-        if trains_extractor:
-            checks.check_finite("gradient", th.nn.utils.clip_grad_norm_(learner.parameters(), self.max_grad_norm).item())
-            self.policy.optimizer.step()
-            self.policy.optimizer.zero_grad()
-        learner.average(critic)
-        return record
-
     @th.no_grad()
-    def _measure(self, batch: Encoded, record: Record) -> dict[str, float]:
+    def _measure(self, record: Record) -> dict[str, float]:
         """Describe an update, in the units of the rewards."""
         critic = self.policy.ensemble
-        values, unit = (critic.outputs(batch.inputs) * batch.directions).sum(2), critic.unit().item()
+        outputs = (critic.outputs(record.batch.inputs) * record.batch.directions).sum(2)
         return {
-            "gain": record.gain,
-            "loss": record.errors.square().mean().item() * unit**2,
-            "chain_std": spread(values).mean().item() * unit,
-            "return_size": critic.units.return_size.item(),
+            "gain": self.policy.learner.gain,
+            "loss": record.errors.square().mean().item() * critic.value_scale**2,
+            "chain_std": spread(outputs).mean().item() * critic.value_scale,
+            "return_size": critic.returns.moments.size,
         }
 
     @th.no_grad()
@@ -200,9 +212,9 @@ class MemberAlgorithm(OfflineAlgorithm):
         """
         return advice.from_transitions(cls, data, policy, observation_space, action_space, **kwargs)
 
-    @property
-    def _knows_only_logs(self) -> bool:
-        return self._episode_num == 0 and self._last_obs is None
+    def _add_log(self, logged: dataset.Dataset) -> None:
+        super()._add_log(logged)
+        self._log_trainer()  # It gives the policy a model of the behaviour, which is saved with it from now on.
 
     @th.no_grad()
     def _fit_to_log(self, steps: int) -> None:
@@ -211,19 +223,15 @@ class MemberAlgorithm(OfflineAlgorithm):
         rows = read_buffer(self.replay_buffer, self._vec_normalize_env, size)
         states = in_chunks(lambda part: critic.inputs(encoding.on_device(part, self.device)), rows.observations)
         some = th.randperm(len(states))[: _ROWS_PER_STEP * steps]
-        self._fit_policy(states, th.as_tensor(rows.actions, device=self.device), some, steps)
-
-    def _fit_policy(self, states: Tensor, actions: Tensor, some: Tensor, steps: int) -> None:
-        """Fit the model of the behaviour to the log's actions, and the safe policy at some of its states."""
-        raise NotImplementedError
+        self._log_trainer().fit(states, th.as_tensor(rows.actions, device=self.device), some, steps)
 
     def _usual_actions(self, states: Tensor) -> Tensor:
         """Return what the log's behaviour most likely does at (n, features), as a buffer holds actions."""
-        raise NotImplementedError
+        return self._log_trainer().usual_actions(states)
 
     def _clone_behaviour(self) -> None:
         """Make the policy the model of the behaviour, as ``learn_offline`` has fitted it."""
-        raise NotImplementedError
+        self._log_trainer().clone_behaviour()
 
     def predict_table(self, table: Table, level: float = 0.95) -> pd.DataFrame:
         """Return a row for each of a table's, with the action under its own columns' names, and these further columns:
@@ -239,8 +247,8 @@ class MemberAlgorithm(OfflineAlgorithm):
     def _critic(self) -> Critic | None:
         raise NotImplementedError
 
-    def _attachments(self) -> dict[str, Callable[[], Any]]:
-        return {"intervals": lambda: self._intervals.state_dict(self._critic())}
+    def _attachments(self) -> dict[str, Callable[[bool], Any]]:
+        return {"intervals": lambda in_full: self._intervals.state_dict(self._critic(), in_full)}
 
     def _load_attachments(self, path: saving.ModelPath) -> None:
         self._intervals.load_from_zip(path, self)
@@ -251,11 +259,13 @@ class MemberAlgorithm(OfflineAlgorithm):
         if "n_steps" in (changes := (kwargs.get("custom_objects") or {}) | kwargs):
             n_steps = checks.optional(checks.count)("n_steps", changes["n_steps"])
             kwargs |= {"n_steps": n_steps or 1, "_chooses_steps": n_steps is None}
+        if "gradient_steps" in changes:
+            kwargs["_chosen_gradient_steps"] = None
         return super().load(path, *args, **kwargs, _given=[name for name in kwargs if name in cls.self_set])
 
     def _values_to_save(self) -> dict[str, Any]:
-        policy_kwargs = {name: value for name, value in self.policy_kwargs.items() if name != "settings"}
-        return super()._values_to_save() | {"policy_kwargs": policy_kwargs}
+        policy_kwargs = {name: value for name, value in self.policy_kwargs.items() if name not in ("settings", "config")}
+        return super()._values_to_save() | {"policy_kwargs": policy_kwargs, "config": dict(vars(self.config))}
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_given", "_intervals"]

@@ -10,11 +10,11 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
-from sb3_coherent_lktd.critic.actions import AsInput
-from sb3_coherent_lktd.critic.config import ActorCriticConfig
-from sb3_coherent_lktd.critic.network import Members
-from sb3_coherent_lktd.critic.perceptrons import load_plain
-from sb3_coherent_lktd.critic.settings import MemberSettings
+from sb3_coherent_lktd.agents.actions import AsInput
+from sb3_coherent_lktd.agents.config import DDPGConfig
+from sb3_coherent_lktd.agents.members import Members
+from sb3_coherent_lktd.agents.perceptrons import load_plain
+from sb3_coherent_lktd.agents.settings import MemberSettings
 
 
 class EnsembleCritic(Members):
@@ -31,19 +31,19 @@ class EnsembleCritic(Members):
         activation_fn: type[nn.Module],
         normalize_images: bool,
         settings: MemberSettings,
-        config: ActorCriticConfig,
+        config: DDPGConfig,
         **_: Any,
     ) -> None:
         super().__init__(
             observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
         )
         self._build_members(
-            AsInput(get_action_dim(action_space), config.action_length), net_arch, activation_fn, settings, config
+            AsInput(get_action_dim(action_space), config.action_scale), net_arch, activation_fn, settings, config
         )
 
     def member_values(self, obs: PyTorchObs, actions: Tensor) -> Tensor:
         """Return (members, n, 1)."""
-        return self.outputs(self.encoding.encode(self.inputs(obs), actions)[0]) * self.unit()
+        return self.as_values(self.outputs(self.encoding.encode(self.inputs(obs), actions)[0]))
 
     def forward(self, obs: PyTorchObs, actions: Tensor) -> tuple[Tensor, ...]:
         return self.member_values(obs, actions).unbind()
@@ -56,9 +56,9 @@ class EnsembleCritic(Members):
         """Give each of a stock critic's networks a member's perceptron. The priors, which are 0 on the data, are left out."""
         plain.features_extractor.load_state_dict(self.features_extractor.state_dict())
         layers = self.q_net.layers()
-        weight, bias = self.units.folded(*layers[0])
+        weight, bias = self.normalizer.folded(*layers[0])
         weight[..., -self.encoding.extra_inputs :] *= self.encoding.scale
         layers[0] = weight, bias
-        layers[-1] = layers[-1][0] * self.unit(), layers[-1][1] * self.unit()
+        layers[-1] = layers[-1][0] * self.value_scale, self.as_values(layers[-1][1])
         for member, network in enumerate(plain.q_networks):
             load_plain(network, [(weight[member], bias[member]) for weight, bias in layers])

@@ -2,13 +2,14 @@
 
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
-from stable_baselines3 import DDPG, TD3, HerReplayBuffer
+from stable_baselines3 import DDPG, TD3
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
@@ -16,9 +17,9 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, Schedule
 from stable_baselines3.td3.policies import CnnPolicy, MultiInputPolicy, TD3Policy
 
-from sb3_coherent_lktd.agents import safe_actor
 from sb3_coherent_lktd.agents.actor import exploring
 from sb3_coherent_lktd.agents.algorithm import MemberAlgorithm
+from sb3_coherent_lktd.agents.config import DDPGConfig
 from sb3_coherent_lktd.agents.ddpg_policies import (
     CoherentDDPGCnnPolicy,
     CoherentDDPGMultiInputPolicy,
@@ -26,14 +27,11 @@ from sb3_coherent_lktd.agents.ddpg_policies import (
     DDPGSettings,
 )
 from sb3_coherent_lktd.agents.exploration import next_noise, noisy_actions
+from sb3_coherent_lktd.agents.offline import OfflineDDPGTrainer
+from sb3_coherent_lktd.agents.online import DDPGTrainer
 from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.boldness import Boldness
 from sb3_coherent_lktd.common.calls import holding
-from sb3_coherent_lktd.critic import cloning
-from sb3_coherent_lktd.critic.calibration import Encoded
-from sb3_coherent_lktd.critic.config import ActorCriticConfig
-from sb3_coherent_lktd.critic.learner import Record, Share
-from sb3_coherent_lktd.critic.targets import ActorPolicy, Rule
 from sb3_coherent_lktd.posterior import continuous
 from sb3_coherent_lktd.posterior.critics import BoxCritic
 from sb3_coherent_lktd.posterior.predictor import Observation
@@ -46,14 +44,19 @@ _OF_OTHERS = (
     *("policy_delay", "target_policy_noise", "target_noise_clip", "target_update_interval", "top_quantiles_to_drop_per_net"),
     *("ent_coef", "target_entropy", "use_sde", "sde_sample_freq", "use_sde_at_warmup"),
 )
-_OF_OTHER_POLICIES = "n_critics", "share_features_extractor", "log_std_init", "use_expln", "clip_mean", "n_quantiles"
+_OF_OTHER_POLICIES = (
+    *("n_critics", "share_features_extractor", "n_quantiles"),
+    *("use_sde", "log_std_init", "use_expln", "clip_mean"),
+)
+#: The hidden layers of the actor and of each critic, unless ``net_arch`` is given
+NET_ARCH = {"pi": (64, 64), "qf": (128, 128)}
 
 
-def _completed(policy_kwargs: dict[str, Any], config: ActorCriticConfig) -> dict[str, Any]:
+def _completed(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
     """Drop what has no effect, and write the default sizes out, so that a saved model does not depend on them."""
     kept = {name: value for name, value in policy_kwargs.items() if name not in _OF_OTHER_POLICIES}
     if kept.get("net_arch") is None:
-        kept["net_arch"] = {"pi": [*config.actor_arch], "qf": [*config.critic_arch]}
+        kept["net_arch"] = {name: [*sizes] for name, sizes in NET_ARCH.items()}
     return kept
 
 
@@ -65,12 +68,14 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
 
     :param learning_rate: That of a features extractor with weights.
     :param batch_size: The transitions in one update. Each member learns from a quarter of them.
+    :param gradient_steps: By default one for each environment.
     :param action_noise: It is added to the class's own noise.
     :param n_steps: The steps in a target. By default 3.
     :param n_chains: How many members the critic has.
     :param beta: How fast the noise on the actor's last layer is renewed. 0 keeps it for a whole episode, and 1 for one step.
     :param prior_scale: How much the members disagree before any data, in units of the task's own returns.
-    :param max_storage_mb: Most memory for the members.
+    :param max_storage_mb: Most memory for the members, and for logged data.
+    :param config: Changes to the constants of :class:`~sb3_coherent_lktd.agents.config.DDPGConfig`.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -80,13 +85,12 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
     }
     policy: CoherentDDPGPolicy
     action_space: spaces.Box
-    policy_base = CoherentDDPGPolicy
+    config: DDPGConfig
+    policy_base, trainer_class, offline_trainer_class = CoherentDDPGPolicy, DDPGTrainer, OfflineDDPGTrainer
     self_set = "tau", *_OF_OTHERS, *_OF_OTHER_POLICIES
     _has_box_actions = True
     #: For a features extractor with weights
     max_grad_norm = 10.0
-    #: With a log, the share of the actor in the targets' actions. The rest is the log's behaviour.
-    _coverage = 1.0
 
     def __init__(
         self,
@@ -99,7 +103,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         tau: float | None = None,
         gamma: float = 0.99,
         train_freq: int | tuple[int, str] = 2,
-        gradient_steps: int = 1,
+        gradient_steps: int | None = None,
         action_noise: ActionNoise | None = None,
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
@@ -116,6 +120,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         beta: float = DDPGSettings.beta,
         prior_scale: float = DDPGSettings.prior_scale,
         max_storage_mb: float = DDPGSettings.max_storage_mb,
+        config: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> None:
         n_steps = checks.optional(checks.count)("n_steps", n_steps)
@@ -132,7 +137,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         #: The noise on the last layer, for each environment
         self._noise: np.ndarray | None = None
         self._boldness = Boldness(0, 1)
-        self._finish_construction(given | others)
+        self._finish_construction(given | others, config)
 
     @classmethod
     def _check_action_space(cls, space: spaces.Space) -> None:
@@ -143,12 +148,13 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         super()._read_settings()
         self.learning_starts = checks.whole("learning_starts", self.learning_starts)
         self.use_sde = False  # The Zoo passes a whole config to `load`, which may be SAC's with `use_sde`.
-        self.policy_kwargs = _completed(self.policy_kwargs, self.policy_class.config)  # type: ignore[attr-defined]
+        self.policy_kwargs = _completed(self.policy_kwargs)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        before, result = self._last_obs, super()._setup_learn(*args, **kwargs)
-        if self._last_obs is not before or self._noise is None:
-            self._noise, self._boldness = th.randn(self.policy.noise_shape(self.n_envs)).numpy(), Boldness(self.n_envs, 1)
+        result = super()._setup_learn(*args, **kwargs)
+        if self._noise is None or len(self._noise) != self.n_envs:
+            self._noise = np.random.standard_normal(self.policy.noise_shape(self.n_envs))
+            self._boldness = Boldness(self.n_envs, self.config.bold_episodes)
         return result
 
     def predict(
@@ -163,12 +169,12 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         return self.policy.predict(observation, state, episode_start, deterministic)
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
-        assert self._last_episode_starts is not None
+        assert self._last_episode_starts is not None and self._noise is not None
         restarts, bold = self._boldness.restarts(self._last_episode_starts), self._boldness.bold
-        noise = next_noise(th.as_tensor(self._noise, device=self.device), self.beta, restarts, bold)
-        self._noise, actor = noise.cpu().numpy(), self.policy.actor_learner.moving
-        std = self.policy.config.noise_std(self.policy.learner.updates, self._search())
-        with holding(exploring, functools.partial(noisy_actions, actor, noise, bold, std, self.policy.config)):
+        self._noise = noise = next_noise(self._noise, self.beta, restarts, bold)
+        actor = self.policy.actor_learner.moving
+        std = self.config.noise_std(self.policy.learner.updates)
+        with holding(exploring, functools.partial(noisy_actions, actor, noise, bold, std, self.config)):
             return super()._sample_action(*args, **kwargs)
 
     def _store_transition(
@@ -183,63 +189,6 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         paid = reward if self._vec_normalize_env is None else self._vec_normalize_env.get_original_reward()
         self._boldness.record(self.policy.unscale_action(buffer_action), paid, dones, infos)
-
-    def _search(self, is_bold: Any = False) -> float:
-        """Return how far training is a search for rewards, from 0 to 1. With HER, relabelled goals supply them."""
-        if isinstance(self.replay_buffer, HerReplayBuffer):
-            return 0.0
-        return 1.0 if is_bold else max(1 - self.policy.critic.units.rewards.paid / self.policy.config.sparse_share, 0.0)
-
-    def _default_steps(self) -> set[int]:
-        config = self.policy.config
-        if not self._is_offline:
-            return {round(config.steps + self._search() * (config.sparse_steps - config.steps))}
-        return {round(config.behaviour_steps - self._coverage * (config.behaviour_steps - 1))}
-
-    def _target_rule(self, batch: replay.Batch) -> Rule:
-        def actions(states: th.Tensor) -> th.Tensor:
-            own = self.policy.actor_learner.target_actions(states)
-            return self._usual_actions(states).lerp_(own, self._coverage) if self._is_offline else own
-
-        return ActorPolicy(actions, self.policy.config.target_noise)
-
-    def _asymmetry(self, batch: Encoded, share: Share) -> th.Tensor | None:
-        """Where episodes can end, bootstrapped values run far above the returns, and the actor trusts steps that fail."""
-        if not self.policy.critic.units.rewards.termination:
-            return None
-        return batch.discounts.take(share.rows).sign_().mul_(self.policy.config.asymmetry)
-
-    def _update(self, batch: replay.Batch, encoded: Encoded) -> Record:
-        config, learner = self.policy.config, self.policy.actor_learner
-        self.policy.critic.prior_factor = 1.0 if self._is_offline else 1 + self._search() * (config.sparse_prior - 1)
-        record = super()._update(batch, encoded)
-        if self._is_offline and self._knows_only_logs:
-            return record
-        updates, states = self.policy.learner.updates, encoded.states[:: max(len(encoded.states) // config.actor_rows, 1)]
-        optimism = self._search(self._boldness.bold.any()) * (config.optimism + config.pessimism) - config.pessimism
-        learner.update(self.policy.critic, states, optimism, config.actor_gain * config.decay(updates))
-        learner.average(self.policy.actor, min(max(config.first_averaging / updates, config.actor_averaging), 1))
-        return record
-
-    def _fit_policy(self, states: th.Tensor, actions: th.Tensor, some: th.Tensor, steps: int) -> None:
-        policy = self.policy
-        cloning.fit(policy.behaviour, states, actions, safe_actor.squared_error, steps, is_noisy=True)
-        self._coverage = 1.0
-        if self._knows_only_logs:
-            stds, parts = safe_actor.scatter(policy.behaviour, states, actions), states[some].split(1024)
-            self._coverage = safe_actor.coverage(stds)
-            safe = [
-                safe_actor.safe_actions(policy.critic, part, self._usual_actions(part), stds, policy.config) for part in parts
-            ]
-            cloning.fit(policy.actor.mu, states[some], th.cat(safe), safe_actor.squared_error, steps)
-            policy.actor_learner.restart(policy.actor)
-
-    def _usual_actions(self, states: th.Tensor) -> th.Tensor:
-        return self.policy.behaviour(states)[0].tanh()
-
-    def _clone_behaviour(self) -> None:
-        self.policy.actor.mu.load_state_dict(self.policy.behaviour.state_dict())
-        self.policy.actor_learner.restart(self.policy.actor)
 
     def dump_logs(self) -> None:
         if not self._is_offline:
@@ -289,8 +238,11 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
     def load(cls: type[SelfCoherentDDPG], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfCoherentDDPG:
         """Load a model, with the arguments of SB3's ``load``."""
         if kwargs.get("policy_kwargs") is not None:  # SB3 compares them with the saved ones.
-            kwargs["policy_kwargs"] = _completed(kwargs["policy_kwargs"], CoherentDDPGPolicy.config)
+            kwargs["policy_kwargs"] = _completed(kwargs["policy_kwargs"])
         return super().load(path, *args, **kwargs)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_noise", "_boldness"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []

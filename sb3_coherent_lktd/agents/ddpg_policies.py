@@ -11,14 +11,15 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.td3.policies import CnnPolicy, MultiInputPolicy, TD3Policy
 
 from sb3_coherent_lktd.agents.actor import ActorLearner, AveragedActor, exploring
+from sb3_coherent_lktd.agents.config import DDPGConfig
 from sb3_coherent_lktd.agents.continuous_critic import EnsembleCritic
 from sb3_coherent_lktd.agents.exploration import next_noise, noisy_actions
+from sb3_coherent_lktd.agents.perceptrons import Perceptrons
 from sb3_coherent_lktd.agents.policies import LearnerPolicy
+from sb3_coherent_lktd.agents.settings import MemberSettings
 from sb3_coherent_lktd.common import checks, replay
-from sb3_coherent_lktd.common.calls import holding
+from sb3_coherent_lktd.common.calls import holding, keeping_rng
 from sb3_coherent_lktd.common.settings import setting
-from sb3_coherent_lktd.critic.config import ActorCriticConfig
-from sb3_coherent_lktd.critic.settings import MemberSettings
 
 
 @dataclass
@@ -27,7 +28,7 @@ class DDPGSettings(MemberSettings):
 
     n_chains: int = setting(4, MemberSettings.readers()["n_chains"])
     beta: float = setting(0.1, checks.fraction)
-    prior_scale: float = setting(0.3, checks.non_negative)
+    prior_scale: float = setting(0.0, checks.non_negative)
 
 
 class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
@@ -35,9 +36,11 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
 
     actor: AveragedActor
     critic: EnsembleCritic  # type: ignore[assignment]
-    config: ClassVar[ActorCriticConfig] = ActorCriticConfig()
-    settings_class = DDPGSettings
+    config: DDPGConfig
+    config_class, settings_class = DDPGConfig, DDPGSettings
     actor_learner_class: ClassVar[type[ActorLearner]] = ActorLearner
+    #: How much variety the actions of the last log had, from 0 to 1. ``learn_offline`` measures it as it begins.
+    log_variety = 1.0
 
     @property
     def ensemble(self) -> EnsembleCritic:
@@ -57,20 +60,26 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
             if type(network).forward is not cls.forward:
                 allowed = f"keep {cls.__name__}'s `forward`. Use an extractor or `_predict` in place of another"
                 raise ValueError(f"`{name}` must {allowed}, as the Kalman step does not go through {type(network).__name__}.")
-        self.actor.units = self.critic.units
+        self.actor.normalizer = self.critic.normalizer
         self._build_learner(self.make_critic(), lr_schedule)
         self.actor.optimizer = self.critic.optimizer = self.optimizer
-        self.actor_learner = self.actor_learner_class(
-            self.make_actor(self.critic.features_extractor).mu, self.actor, self.config
-        )
-        # Only a log needs this network, so its first weights must not shift the random stream of an online run.
-        with th.random.fork_rng(devices=[]):
-            #: A clone of a log's behaviour
-            self.behaviour = self.make_actor(self.critic.features_extractor).mu
+        self.actor_learner = self.actor_learner_class(self._make_actor_network(), self.actor, self.config)
         self.actor.register_load_state_dict_post_hook(self.actor_learner.restart)
+        #: A clone of a log's behaviour, which only a model that has been given a log has
+        self.behaviour: Perceptrons | None = None
+        self.register_load_state_dict_pre_hook(_expect_behaviour)
+
+    def _make_actor_network(self) -> Perceptrons:
+        return self.make_actor(self.critic.features_extractor).network
+
+    def ensure_behaviour(self) -> Perceptrons:
+        if self.behaviour is None:
+            with keeping_rng(self.device), th.inference_mode(False):
+                self.behaviour = self._make_actor_network()
+        return self.behaviour
 
     def noise_shape(self, size: int) -> tuple[int, int, int]:
-        _, outputs, inputs = self.actor.mu.layers()[-1][0].shape
+        _, outputs, inputs = self.actor.network.layers()[-1][0].shape
         return size, outputs, inputs + 1
 
     def predict(
@@ -88,21 +97,23 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
             shape = self.noise_shape(replay.length(self.obs_to_tensor(observation)[0]))
             if state is not None and np.shape(state[0]) != shape:
                 checks.refuse("state", np.shape(state[0]), f"what `predict` returned for {shape[0]} observations")
-            noise = (th.randn(shape) if state is None else th.as_tensor(state[0], dtype=th.float32)).to(self.device)
-            calm = np.zeros(shape[0], bool)
-            noise = next_noise(
-                noise, self.settings.beta, calm if episode_start is None else np.logical_or(calm, episode_start), calm
-            )
-            state = (noise.cpu().numpy(),)
-            explore = functools.partial(noisy_actions, self.actor.mu, noise, calm, self.config.calm_noise, self.config)
+            noise, calm = np.random.standard_normal(shape) if state is None else np.asarray(state[0]), np.zeros(shape[0], bool)
+            restarts = calm if episode_start is None else np.logical_or(calm, episode_start)
+            state = (noise := next_noise(noise, self.settings.beta, restarts, calm),)
+            explore = functools.partial(noisy_actions, self.actor.network, noise, calm, self.config.calm_noise, self.config)
         with holding(exploring, explore):
             return super().predict(observation, state, episode_start, deterministic is not False)
 
     def plain_arguments(self) -> dict[str, Any]:
         """Return the ``policy_kwargs`` of the stock policy that holds this one's networks."""
         kept = "net_arch", "features_extractor_class", "features_extractor_kwargs", "normalize_images"
-        changed = {"activation_fn": self.actor.mu.plain_activation(), "n_critics": self.settings.n_chains}
+        changed = {"activation_fn": self.actor.network.plain_activation(), "n_critics": self.settings.n_chains}
         return {name: getattr(self, name) for name in kept} | changed
+
+
+def _expect_behaviour(policy: CoherentDDPGPolicy, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Give a policy a model of the behaviour if, and only if, the state that it is about to load has one."""
+    policy.behaviour = policy.ensure_behaviour() if f"{prefix}behaviour.weight0" in state else None
 
 
 class CoherentDDPGCnnPolicy(CoherentDDPGPolicy, CnnPolicy):

@@ -1,6 +1,7 @@
 """Q-learning with an ensemble."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,15 +15,16 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, Schedule
 
 from sb3_coherent_lktd.agents.algorithm import MemberAlgorithm
+from sb3_coherent_lktd.agents.config import DQNConfig
 from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNCnnPolicy, CoherentDQNMultiInputPolicy, CoherentDQNPolicy
+from sb3_coherent_lktd.agents.offline import OfflineDQNTrainer
+from sb3_coherent_lktd.agents.online import DQNTrainer
 from sb3_coherent_lktd.agents.q_network import Following, followed
+from sb3_coherent_lktd.agents.settings import MemberSettings
 from sb3_coherent_lktd.common import checks, choices, replay
 from sb3_coherent_lktd.common.calls import holding
 from sb3_coherent_lktd.common.dqn import CheckedDQN
 from sb3_coherent_lktd.common.masks import read_masks
-from sb3_coherent_lktd.critic.settings import MemberSettings
-from sb3_coherent_lktd.critic.targets import Cautious, Greedy, Rule
-from sb3_coherent_lktd.critic.units import horizon
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
 
 _EPSILON = {"exploration_fraction": 0.1, "exploration_initial_eps": 1.0, "exploration_final_eps": 0.05}
@@ -45,6 +47,7 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
 
     :param learning_rate: That of a features extractor with weights, like ``max_grad_norm``.
     :param batch_size: The transitions in one update. Each member learns from half of them.
+    :param gradient_steps: By default one for each environment.
     :param n_steps: The steps in every member's targets. By default they have up to five, and half of the members have one
         unless the features extractor has weights.
     :param exploration_initial_eps: There is no ε unless one of its three arguments is given. Then they are as in ``DQN``.
@@ -52,6 +55,7 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
     :param beta: The chance at each step that an environment changes to another member. 0 keeps one for a whole episode.
     :param prior_scale: How much the members disagree before any data, in units of the task's own returns.
     :param max_storage_mb: Most memory for the members, and for logged data.
+    :param config: Changes to the constants of :class:`~sb3_coherent_lktd.agents.config.DQNConfig`.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -60,7 +64,8 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
         "MultiInputPolicy": CoherentDQNMultiInputPolicy,
     }
     policy: CoherentDQNPolicy
-    policy_base = CoherentDQNPolicy
+    config: DQNConfig
+    policy_base, trainer_class, offline_trainer_class = CoherentDQNPolicy, DQNTrainer, OfflineDQNTrainer
     self_set = "tau", "target_update_interval"
     _independent_members = True
 
@@ -75,7 +80,7 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
         tau: float | None = None,
         gamma: float = 0.99,
         train_freq: int | tuple[int, str] = 4,
-        gradient_steps: int = 1,
+        gradient_steps: int | None = None,
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
@@ -97,6 +102,7 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
         beta: float = MemberSettings.beta,
         prior_scale: float = MemberSettings.prior_scale,
         max_storage_mb: float = MemberSettings.max_storage_mb,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
         n_steps = checks.optional(checks.count)("n_steps", n_steps)
         arguments = locals()
@@ -107,7 +113,7 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
         super().__init__(**arguments)
         #: The member that each environment follows
         self._members: np.ndarray | None = None
-        self._finish_construction(given)
+        self._finish_construction(given, config)
 
     @classmethod
     def _check_action_space(cls, space: spaces.Space) -> None:
@@ -117,12 +123,13 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
         before, result = self._last_obs, super()._setup_learn(*args, **kwargs)
         if self._last_obs is not before:
             self._members = None
-        self.policy.q_net.behaviour.forget()  # Online the agent can try the actions that a log lacks, so it needs no caution.
+        if self.policy.q_net.behaviour is not None:  # Online the agent can try the actions that a log lacks.
+            self.policy.q_net.behaviour.is_advising = False
         return result
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
         self._members = self.policy.next_members(self._members, self._last_episode_starts, self.n_envs)
-        dither = self.policy.config.dither * self.policy.learner.error * self.policy.q_net.unit().item()
+        dither = self.config.dither * self.policy.learner.error * self.policy.q_net.value_scale
         with holding(followed, Following(th.as_tensor(self._members, dtype=th.long, device=self.device), dither)):
             return super()._sample_action(*args, **kwargs)
 
@@ -131,39 +138,6 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
         self._n_calls += 1
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
-
-    def _default_steps(self) -> set[int]:
-        """One step overestimates, through the maximum of noisy values, and several underestimate, as they value the behaviour.
-
-        Both errors grow with the horizon and are common to all members of a kind, so only a mix has a spread that covers them.
-        Features that the members share are learned much sooner if none of them has one step.
-        """
-        if self._is_offline:  # A log's behaviour may be far from the best.
-            return {1}
-        longest = min(int(self.policy.q_net.stretches(self.gamma)), self.policy.config.max_steps)
-        return {longest} if self.policy.learner.moving.trains_extractor() else {1, longest}
-
-    def _target_rule(self, batch: replay.Batch) -> Rule:
-        network, config = self.policy.q_net, self.policy.config
-        masks = None if batch.outcomes[0].masks is None else np.concatenate([item.masks for item in batch.outcomes])
-        if not self._is_offline:
-            return Greedy(network.encoding, masks)
-        # Use the plain discount, since bootstrapped errors carry on past a truncation.
-        caution = config.caution * max(horizon(network.units.rewards.discount) - config.horizon_per_step, 0)
-        return Cautious(network.encoding, masks, network.behaviour, caution)
-
-    def _fit_policy(self, states: th.Tensor, actions: th.Tensor, some: th.Tensor, steps: int) -> None:
-        network = self.policy.q_net
-        network.behaviour.learn(states, actions.long(), steps)
-        if self._knows_only_logs:
-            network.behaviour.advise(states[some], actions.long(), network.outputs, steps)
-
-    def _usual_actions(self, states: th.Tensor) -> th.Tensor:
-        return self.policy.q_net.encoding.best(self.policy.q_net.behaviour.logits(states)[0])
-
-    def _clone_behaviour(self) -> None:
-        behaviour = self.policy.q_net.behaviour
-        behaviour.advice.load_state_dict(behaviour.logits.state_dict())
 
     def _member_values(self, observations: PyTorchObs, action_masks: Any = None) -> np.ndarray:
         network, shape = self.policy.q_net, (replay.length(observations), self.policy.q_net.encoding.outputs)

@@ -7,6 +7,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy
 
+from sb3_coherent_lktd.agents.config import DQNConfig
 from sb3_coherent_lktd.agents.policies import LearnerPolicy
 from sb3_coherent_lktd.agents.q_network import EnsembleQNetwork, Following, followed
 from sb3_coherent_lktd.common import checks, migrations, replay
@@ -18,6 +19,8 @@ class CoherentDQNPolicy(LearnerPolicy, DQNPolicy):
     """DQN's ``MlpPolicy`` with an ensemble. ``q_net`` is the members' moving average, and is ``q_net_target`` as well."""
 
     q_net: EnsembleQNetwork
+    config: DQNConfig
+    config_class = DQNConfig
 
     @property
     def ensemble(self) -> EnsembleQNetwork:
@@ -34,7 +37,6 @@ class CoherentDQNPolicy(LearnerPolicy, DQNPolicy):
             raise ValueError(f"`make_q_net` must {allowed}, as the members do not learn through {type(self.q_net).__name__}.")
         self._build_learner(self.make_q_net(), lr_schedule)
         self.register_load_state_dict_pre_hook(migrations.update_dqn_policy_state)
-        self.optimizer.register_load_state_dict_pre_hook(migrations.update_dqn_optimizer_state)
 
     def next_members(self, members: np.ndarray | None, episode_start: Any, size: int) -> np.ndarray:
         """Move each of some environments to another member with the chance β, and to any at the start of an episode."""
@@ -62,7 +64,7 @@ class CoherentDQNPolicy(LearnerPolicy, DQNPolicy):
 
         A model that has learned from a log alone has one policy, the safe one.
         """
-        deterministic = deterministic or self.q_net.behaviour.is_advising
+        deterministic = deterministic or self.q_net.is_advising
         choice = None if deterministic else followed.get()  # During training `_sample_action` has made this choice.
         if choice is None and not deterministic and not isinstance(observation, tuple):
             size = replay.length(self.obs_to_tensor(observation)[0])

@@ -1,4 +1,7 @@
-"""Noise that lasts on the actor's last layer (*Deep Coherent Exploration for Continuous Control*)."""
+"""Noise that lasts on the actor's last layer (*Deep Coherent Exploration for Continuous Control*).
+
+It is in NumPy. The actions go there anyway, and on arrays this small it is several times as fast as torch.
+"""
 
 import math
 
@@ -6,24 +9,19 @@ import numpy as np
 import torch as th
 from torch import Tensor
 
-from sb3_coherent_lktd.common.boldness import BOLD_BETA
-from sb3_coherent_lktd.core import chain
-from sb3_coherent_lktd.critic.config import ActorCriticConfig
-from sb3_coherent_lktd.critic.perceptrons import Perceptrons
+from sb3_coherent_lktd.agents.config import NoiseConfig
+from sb3_coherent_lktd.agents.perceptrons import Perceptrons
+from sb3_coherent_lktd.common.boldness import bold_betas
 
 
-def next_noise(noise: Tensor, beta: float, restarts: np.ndarray, bold: np.ndarray) -> Tensor:
-    """Move (envs, dimensions, features + 1) weight noise one step along its chain."""
-    restart = th.as_tensor(restarts, device=noise.device) if restarts.any() else None
-    moved = chain.advance(noise, beta, restart)
-    if bold.any():
-        slow = chain.advance(noise, min(beta, BOLD_BETA), restart)
-        moved = th.where(th.as_tensor(bold, device=noise.device)[:, None, None], slow, moved)
-    return moved
+def next_noise(noise: np.ndarray, beta: float, restarts: np.ndarray, bold: np.ndarray) -> np.ndarray:
+    """Move (envs, dimensions, features + 1) standard normal weight noise one step along its chain (eq. 14)."""
+    betas = np.where(restarts, 1.0, bold_betas(bold, beta))[:, None, None]
+    return (1 - betas) * noise + np.sqrt(betas * (2 - betas)) * np.random.standard_normal(noise.shape)
 
 
 def noisy_actions(
-    actor: Perceptrons, noise: Tensor, bold: np.ndarray, std: float, config: ActorCriticConfig, inputs: Tensor
+    actor: Perceptrons, noise: np.ndarray, bold: np.ndarray, std: float, config: NoiseConfig, inputs: Tensor
 ) -> Tensor:
     """Return (envs, dimensions) actions in [-1, 1].
 
@@ -32,11 +30,10 @@ def noisy_actions(
 
     :param std: That of the noise in a calm episode.
     """
-    hidden, outputs = actor.last_layer(inputs)
-    features = th.nn.functional.normalize(chain.with_bias(hidden[0]))
-    lasting = th.bmm(noise, features.unsqueeze(2)).squeeze(2)
-    added = th.randn_like(lasting).mul_(std * math.sqrt(1 - config.lasting_share))
-    added.add_(lasting, alpha=std * math.sqrt(config.lasting_share))
-    if bold.any():
-        added = th.where(th.as_tensor(bold, device=noise.device)[:, None], config.bold_noise * lasting, added)
-    return added.add_(outputs[0].tanh()).clamp_(-1, 1)
+    features, outputs = (part.numpy(force=True)[0] for part in actor.last_layer(inputs))
+    lengths = np.sqrt(np.square(features).sum(1, keepdims=True) + 1)
+    lasting = ((noise[..., :-1] @ features[..., None])[..., 0] + noise[..., -1]) / lengths
+    independent = np.random.standard_normal(lasting.shape)
+    calm = std * math.sqrt(config.lasting_share) * lasting + std * math.sqrt(1 - config.lasting_share) * independent
+    actions = np.tanh(outputs) + np.where(bold[:, None], config.bold_noise * lasting, calm)
+    return th.as_tensor(actions.clip(-1, 1), dtype=inputs.dtype, device=inputs.device)

@@ -9,14 +9,16 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import QNetwork
 from torch import Tensor
 
+from sb3_coherent_lktd.agents.actions import OneOutput, for_choices
+from sb3_coherent_lktd.agents.behaviour import HIDDEN, BehaviourModel
+from sb3_coherent_lktd.agents.config import DQNConfig
+from sb3_coherent_lktd.agents.frozen import FrozenFeatures
+from sb3_coherent_lktd.agents.members import Members
+from sb3_coherent_lktd.agents.perceptrons import Perceptrons, load_plain, scale_gaps
+from sb3_coherent_lktd.agents.settings import MemberSettings
 from sb3_coherent_lktd.common import migrations
+from sb3_coherent_lktd.common.calls import keeping_rng
 from sb3_coherent_lktd.common.choices import choice_sizes
-from sb3_coherent_lktd.critic.actions import OneOutput, for_choices
-from sb3_coherent_lktd.critic.behaviour import HIDDEN, BehaviourModel, spread
-from sb3_coherent_lktd.critic.config import CriticConfig
-from sb3_coherent_lktd.critic.network import Members
-from sb3_coherent_lktd.critic.perceptrons import Perceptrons, load_plain
-from sb3_coherent_lktd.critic.settings import MemberSettings
 
 
 class Following(NamedTuple):
@@ -35,6 +37,7 @@ class EnsembleQNetwork(Members, QNetwork):
 
     q_net: Perceptrons  # type: ignore[assignment]
     encoding: OneOutput
+    config: DQNConfig
 
     def __init__(
         self,
@@ -42,48 +45,61 @@ class EnsembleQNetwork(Members, QNetwork):
         action_space: spaces.Space,
         *args: Any,
         settings: MemberSettings,
-        config: CriticConfig | None = None,
+        config: DQNConfig | None = None,
         **kwargs: Any,
     ) -> None:
-        encoding, config = for_choices(choice_sizes(action_space)), config or CriticConfig()
+        encoding, config = for_choices(choice_sizes(action_space)), config or DQNConfig()
         super().__init__(observation_space, spaces.Discrete(encoding.outputs), *args, **kwargs)
         self.action_space: Any = action_space
-        self._build_members(encoding, self.net_arch, self.activation_fn, settings, config)
-        self.behaviour = BehaviourModel(self.features_dim, encoding, config)
+        has_frozen = config.frozen_features and self.trains_extractor()
+        frozen = FrozenFeatures(observation_space, config.frozen_features) if has_frozen else None
+        self._build_members(encoding, self.net_arch, self.activation_fn, settings, config, frozen)
+        if self.trains_extractor():  # The gaps between the actions will count more, so they start smaller.
+            last = self.q_net.layers()[-1][0].detach()
+            last.copy_(scale_gaps(last.mT, 1 / config.max_gap_factor).mT)
+        #: A model of a log's behaviour, which only a model that has been given a log has
+        self.behaviour: BehaviourModel | None = None
         self.register_load_state_dict_pre_hook(migrations.update_q_network_state)
+        self.register_load_state_dict_pre_hook(_expect_behaviour)
+
+    def ensure_behaviour(self) -> BehaviourModel:
+        if self.behaviour is None:
+            with keeping_rng(self.device), th.inference_mode(False):
+                self.behaviour = BehaviourModel(self.features_dim, self.encoding, self.config).to(self.device)
+        return self.behaviour
+
+    @property
+    def is_advising(self) -> bool:
+        """Whether the safe policy from a log chooses the actions, in place of the Q-values."""
+        return self.behaviour is not None and self.behaviour.is_advising
 
     def member_values(self, obs: PyTorchObs) -> Tensor:
         """Return (members, n, options), in the units of the rewards."""
-        return self.outputs(self.inputs(obs)) * self.unit()
+        return self.as_values(self.outputs(self.inputs(obs)))
 
     def samples(self, obs: PyTorchObs, masks: Tensor | None = None) -> Tensor:
-        """Return the members' Q-values, spread further where a log seldom has the action.
-
-        That of an option is for the best action that has it, among those that (n, options) masks allow.
-        """
-        inputs = self.inputs(obs)
-        values = self.outputs(inputs) * self.unit()
-        scores, doubt = values.mean(0), self.behaviour.doubt(inputs, values) / self.encoding.dimensions
-        values = self.encoding.alternatives(values, scores if masks is None else scores.masked_fill(~masks, -th.inf))
-        return values + (values - values.mean(0)) * (self.config.widening * doubt / spread(values)).nan_to_num(0.0, 0.0)
+        """Return each member's Q-value of the best action that has an option, among those that (n, options) masks allow."""
+        values = self.member_values(obs)
+        scores = values.mean(0)
+        return self.encoding.alternatives(values, scores if masks is None else scores.masked_fill(~masks, -th.inf))
 
     def forward(self, obs: PyTorchObs, as_advice: bool = False) -> Tensor:
         """:param as_advice: Whether to return the safe policy's scores. They pass through here so that masks hold."""
         if as_advice:
-            return self.behaviour.advice(self.learned_inputs(obs))[0]
+            return self.ensure_behaviour().advice(self.learned_inputs(obs))[0]
         if (choice := followed.get()) is None:
-            return self.q_net(self.learned_inputs(obs)).mean(0) * self.unit()  # The priors cancel.
+            return self.as_values(self.q_net(self.learned_inputs(obs)).mean(0))  # The priors cancel.
         values = self.member_values(obs)
         values = values.gather(0, choice.members.view(1, -1, 1).expand(1, *values.shape[1:]))[0]
         return values.sub(th.empty_like(values).exponential_().log_(), alpha=choice.dither) if choice.dither else values
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> Tensor:
-        return self.encoding.best(self(observation, self.behaviour.is_advising)).reshape(-1, *self.action_space.shape)
+        return self.encoding.best(self(observation, self.is_advising)).reshape(-1, *self.action_space.shape)
 
     def plain_arguments(self) -> dict[str, Any]:
         """Return the ``policy_kwargs`` of the one stock MLP that is the mean of the members, or else the safe policy."""
-        if self.behaviour.is_advising:
-            return {"net_arch": [*HIDDEN], "activation_fn": self.behaviour.advice.plain_activation()}
+        if self.is_advising:
+            return {"net_arch": [*HIDDEN], "activation_fn": self.ensure_behaviour().advice.plain_activation()}
         members = self.settings.n_chains
         return {
             "net_arch": [members * width for width in self.net_arch],
@@ -94,18 +110,23 @@ class EnsembleQNetwork(Members, QNetwork):
     def copy_into(self, plain: QNetwork) -> None:
         """Set the weights of a stock network with :meth:`plain_arguments`."""
         plain.features_extractor.load_state_dict(self.features_extractor.state_dict())
-        if self.behaviour.is_advising:
-            first, *others = self.behaviour.advice.layers()
-            load_plain(plain.q_net, [(weight[0], bias[0]) for weight, bias in (self.units.folded(*first), *others)])
+        if self.is_advising:
+            first, *others = self.ensure_behaviour().advice.layers()
+            load_plain(plain.q_net, [(weight[0], bias[0]) for weight, bias in (self.normalizer.folded(*first), *others)])
             return
         first, *others = self.q_net.layers()
-        weight, bias = self.units.folded(*first)
+        weight, bias = self.normalizer.folded(*first)
         layers = [
             (weight.flatten(0, 1), bias.flatten()),
             *((th.block_diag(*weight), bias.flatten()) for weight, bias in others),
         ]
-        weight, bias = (part.unflatten(0, (self.settings.n_chains, -1)).mean(0) * self.unit() for part in layers.pop())
-        load_plain(plain.q_net, [*layers, (weight, bias)])
+        weight, bias = (part.unflatten(0, (self.settings.n_chains, -1)).mean(0) for part in layers.pop())
+        load_plain(plain.q_net, [*layers, (weight * self.value_scale, self.as_values(bias))])
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"settings": self.settings}
+        return super()._get_constructor_parameters() | {"settings": self.settings, "config": self.config}
+
+
+def _expect_behaviour(network: EnsembleQNetwork, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Give a network a model of the behaviour if, and only if, the state that it is about to load has one."""
+    network.behaviour = network.ensure_behaviour() if f"{prefix}behaviour.logits.weight0" in state else None

@@ -5,12 +5,11 @@ import math
 import torch as th
 from torch import Tensor
 
+from sb3_coherent_lktd.agents import cloning
 from sb3_coherent_lktd.agents.actor import action_slopes
-from sb3_coherent_lktd.critic import cloning
-from sb3_coherent_lktd.critic.behaviour import spread
-from sb3_coherent_lktd.critic.config import ActorCriticConfig
-from sb3_coherent_lktd.critic.network import Members
-from sb3_coherent_lktd.critic.perceptrons import Perceptrons
+from sb3_coherent_lktd.agents.config import DDPGConfig
+from sb3_coherent_lktd.agents.members import Members, spread
+from sb3_coherent_lktd.agents.perceptrons import Perceptrons
 
 #: The lengths of the steps of a search for better actions, as shares of how far it may go
 _STEPS = 0.5, 0.5, 0.25, 0.25, 0.12
@@ -27,17 +26,17 @@ def scatter(clone: Perceptrons, states: Tensor, actions: Tensor) -> Tensor:
     return (clone(states[:: cloning.HELD_OUT])[0].tanh() - actions[:: cloning.HELD_OUT]).square().mean(0).sqrt()
 
 
-def coverage(stds: Tensor) -> float:
+def variety(stds: Tensor) -> float:
     """Return 1 for a log of uniformly random actions, and nearly 0 for a controller's with a little noise.
 
-    The first has rows wherever a policy can go, and bears policy iteration. From the second, each round of improvement
-    leads further from the logged states, where the critic is wrong with confidence. It bears one short step.
+    The first has rows wherever a policy can go, and supports policy iteration. With the second, each round of improvement
+    leads further from the logged states, where the critic is confidently wrong. It supports only one small step.
     """
     return min(3 * stds.square().mean().item(), 1.0) ** 2
 
 
 @th.no_grad()
-def safe_actions(critic: Members, states: Tensor, usual: Tensor, stds: Tensor, config: ActorCriticConfig) -> Tensor:
+def safe_actions(critic: Members, states: Tensor, usual: Tensor, stds: Tensor, config: DDPGConfig) -> Tensor:
     """Climb the critic from the usual actions, within the logged ones' scatter, for as long as the gain is clear.
 
     So a log with no variety gives its own controller back, and a random one leaves the actor free.
@@ -46,14 +45,17 @@ def safe_actions(critic: Members, states: Tensor, usual: Tensor, stds: Tensor, c
     def values(actions: Tensor) -> Tensor:
         return critic.outputs(critic.encoding.encode(states, actions)[0])[..., 0]
 
-    radius, before = (config.reach + (1 - config.reach) * coverage(stds)) * (math.sqrt(len(stds)) + 1), values(usual)
+    radius, before = (
+        (config.trust_radius + (1 - config.trust_radius) * variety(stds)) * (math.sqrt(len(stds)) + 1),
+        values(usual),
+    )
     best, offsets, bound = usual, th.zeros_like(usual), usual.new_zeros(len(usual))
     for length in _STEPS:
-        slopes = action_slopes(critic, states, best, 0.0) * stds
+        slopes = action_slopes(critic, states, best) * stds
         tried = (offsets + length * radius * th.nn.functional.normalize(slopes, eps=1e-30)).renorm(2, 0, radius)
         actions = (usual + tried * stds).clamp(-1, 1)
         leads = values(actions) - before
-        lower = leads.mean(0) - config.proof * spread(leads)
+        lower = leads.mean(0) - config.required_lead * spread(leads)
         best, bound = th.where((lower > bound)[:, None], actions, best), lower.maximum(bound)
         offsets = (best - usual) / (stds + _TINY)
     return best

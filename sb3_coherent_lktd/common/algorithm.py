@@ -98,8 +98,11 @@ class CheckedAlgorithm(BaseAlgorithm):
         """What is saved beside the attributes, or in their place. Each setting has its own name, for ``custom_objects``."""
         return dict(vars(self.settings))
 
-    def _attachments(self) -> dict[str, Callable[[], Any]]:
-        """Return what gives the state of each further file of the zip, by the name that ``exclude`` knows it by."""
+    def _attachments(self) -> dict[str, Callable[[bool], Any]]:
+        """Return what gives the state of each further file of the zip, by the name that ``exclude`` knows it by.
+
+        Each is told whether ``include`` names it, which is how a user asks for one that takes long to make.
+        """
         return {}
 
     def _load_attachments(self, path: saving.ModelPath) -> None:
@@ -107,12 +110,12 @@ class CheckedAlgorithm(BaseAlgorithm):
 
     def save(self, path: saving.ModelPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save the model, as in SB3. If that fails, an earlier file at ``path`` is kept."""
-        exclude, content = list(exclude or ()), io.BytesIO()
+        exclude, include, content = list(exclude or ()), list(include or ()), io.BytesIO()
         attached, flat = self._attachments(), copy.copy(self)  # SB3 saves ``__dict__``.
         vars(flat).update(self._values_to_save())
-        super(CheckedAlgorithm, flat).save(content, exclude, [name for name in include or () if name not in attached])
+        super(CheckedAlgorithm, flat).save(content, exclude, [name for name in include if name not in attached])
         for name, get_state in attached.items():
-            if name not in exclude and (state := get_state()) is not None:
+            if name not in exclude and (state := get_state(name in include)) is not None:
                 saving.attach(content, name, state)
         with saving.replacing(path, "zip") as file:
             file.write(content.getbuffer())

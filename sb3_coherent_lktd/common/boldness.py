@@ -51,7 +51,9 @@ class Boldness:
             if dones[env] or len(episode) == LONGEST:
                 terminated = dones[env] and not infos[env].get("TimeLimit.truncated", False)
                 paid, taken = map(np.array, zip(*episode, strict=True))
-                is_blank = len(episode) >= SHORTEST and not self._detectors[env].has_signal(paid.astype(float), taken, terminated)
+                is_blank = len(episode) >= SHORTEST and not self._detectors[env].has_signal(
+                    paid.astype(float), taken, terminated
+                )
                 self._in_a_row[env] = (self._in_a_row[env] + 1) * self.bold[env]
                 bold = is_blank and self._in_a_row[env] < self.most_in_a_row
                 self._switched[env], self.bold[env] = bold != self.bold[env], bold

@@ -4,8 +4,9 @@ YAML reads ``1e-3`` and ``None`` as strings, so a string that spells a value mea
 Every reader returns a plain Python object, which keeps NumPy scalars out of saved files.
 """
 
+import difflib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -14,6 +15,9 @@ T = TypeVar("T")
 
 #: Takes an argument's name and the value given, and returns the clean value or raises a ``ValueError``.
 Reader = Callable[[str, Any], T]
+
+#: The default of ``max_storage_mb``
+MAX_STORAGE_MB = 4096.0
 
 
 class StorageLimitError(ValueError):
@@ -26,6 +30,11 @@ def refuse(name: str, value: Any, allowed: str) -> NoReturn:
 
 def listed(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean `{close[0]}`?" if close else f"The choices are {', '.join(sorted(known))}."
 
 
 def _number(name: str, value: Any, allowed: str, accepts: Callable[[float], bool]) -> float:

@@ -1,11 +1,15 @@
 """From each released format to today's. Nothing else knows of an old format."""
 
+import dataclasses
+import math
 import pkgutil
 import sys
 from types import ModuleType
 from typing import Any
 
 import torch as th
+
+from sb3_coherent_lktd.common.returns import Moments, horizon
 
 _PACKAGE = "sb3_coherent_lktd"
 
@@ -15,8 +19,10 @@ _MOVED = {
         name: f"agents.dqn_policies:{name}"
         for name in ("CoherentDQNPolicy", "CoherentDQNCnnPolicy", "CoherentDQNMultiInputPolicy")
     },
-    "chains.settings": {"ChainSettings": "critic.settings:MemberSettings"},
-    "chains.learner": {"Learner": "critic.learner:Learner"},
+    "chains.settings": {"ChainSettings": "agents.settings:MemberSettings"},
+    "chains.learner": {"Learner": "agents.learner:Learner"},
+    "critic.settings": {"MemberSettings": "agents.settings:MemberSettings"},
+    "critic.learner": {"Learner": "agents.learner:Learner"},
     "chains.network": {"ChainNetwork": "agents.q_network:EnsembleQNetwork"},
     "lktd.follower": {"_Hook": "common.calls:WeakCall"},
 }
@@ -37,6 +43,10 @@ def update_attributes(attributes: dict[str, Any], version: int | None) -> None:
     if version == 2 and "_mixes_steps" in attributes:  # A CoherentDQN
         attributes["_members"] = attributes.pop("_chains", None)
         attributes["_chooses_steps"] = attributes.pop("_mixes_steps") and attributes["_chooses_steps"]
+    if version == 3 and "_boldness" in attributes:  # A CoherentDDPG. Its weights are for features of length 1.
+        attributes["_saved_header"] = attributes["_saved_header"] | {"config": {"state_scale": 1.0}}
+        attributes["_noise"] = None
+        attributes.pop("_coverage", None)
 
 
 def update_dqn_policy_state(policy: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -46,25 +56,62 @@ def update_dqn_policy_state(policy: Any, state: dict[str, Any], prefix: str, *_:
         state[f"{prefix}learner._extra_state"] = progress
         for network in "q_net", "q_net_target", "learner.moving":
             state[f"{prefix}{network}.units._extra_state"] = th.cat([progress[:1], rewards])
+    for key in [
+        key for key in state if key.startswith((f"{prefix}learner.moving.habits.", f"{prefix}learner.moving.behaviour."))
+    ]:
+        del state[key]  # These networks were never trained or used.
+
+
+def _rename(state: dict[str, Any], old: str, new: str) -> None:
+    for key in [key for key in state if key.startswith(old)]:
+        state[new + key.removeprefix(old)] = state.pop(key)
+
+
+def _rename_units(state: dict[str, Any], prefix: str) -> tuple[Any, list[Any]]:
+    """Until format 4 one module, ``units``, scaled both the features and the returns. Return what it knew of the returns."""
+    size, moments = (state.pop(f"{prefix}units.{name}", None) for name in ("return_size", "_extra_state"))
+    if f"{prefix}units.factor" in state:
+        state[f"{prefix}units.length"] = th.ones(())
+    _rename(state, f"{prefix}units.", f"{prefix}normalizer.")
+    return size, [] if moments is None else moments.tolist()
+
+
+def update_actor_state(actor: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    _rename_units(state, prefix)
+    _rename(state, f"{prefix}mu.", f"{prefix}network.")
+
+
+def update_members_state(network: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Until format 4 an output of 0 stood for a value of 0. The last bias takes the mean return out, so the values stay."""
+    _rename_units(state, f"{prefix}frozen.")
+    size, old = _rename_units(state, prefix)
+    if size is None:
+        return
+    (batches, reward), (discount, end, *extremes) = old[:2] or (0.0, 0.0), old[3:] or (0.0, 0.0)
+    steps, low, high = horizon(discount), -math.inf, math.inf
+    if extremes and (gamma := discount / max(1 - extremes[2], 1e-9)) < 1:  # Format 2 did not keep the extreme rewards.
+        low, high = (extreme / (1 - gamma) for extreme in extremes[:2])
+    moments = Moments(batches, reward, discount, end, size.item() ** 2 / steps, low, high, reward * steps, size.item())
+    state[f"{prefix}returns._extra_state"] = th.tensor(dataclasses.astuple(moments), dtype=th.float32)
+    bias = f"{prefix}q_net.bias{network.q_net.depth - 1}"
+    state[bias] = state[bias] - moments.mean / (moments.size * network.config.output_scale)
 
 
 def update_q_network_state(network: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """The same for its network, whose state may have been saved alone."""
-    for key in (old := [key for key in state if key.startswith(f"{prefix}habits.")]):
-        state[key.replace("habits.", "behaviour.")] = state.pop(key)
-    if network.frozen and f"{prefix}prior.weights" in state and f"{prefix}frozen.units.shift" not in state:
+    """Change what only ``CoherentDQN``'s network has. Its state may have been saved alone."""
+    if f"{prefix}habits.logits.weight0" in state:
+        _rename(state, f"{prefix}habits.", f"{prefix}behaviour.")
+        for key, value in network.ensure_behaviour().state_dict().items():  # It goes on acting greedily, not by the advice.
+            state.setdefault(f"{prefix}behaviour.{key}", 0 * value if key == "_extra_state" else value)
+    if network.frozen and f"{prefix}prior.weights" in state and f"{prefix}frozen.normalizer.shift" not in state:
         network.frozen = None  # Its priors were conditioned on the learned features, and keep them.
         for name, buffer in network.prior.named_buffers():
             buffer.resize_as_(state[f"{prefix}prior.{name}"])
-    if old:
-        state.setdefault(f"{prefix}units._extra_state", network.units.get_extra_state())
-        for key, value in network.behaviour.state_dict().items():  # It goes on acting greedily, and not by the advice.
-            state.setdefault(f"{prefix}behaviour.{key}", 0 * value if key == "_extra_state" else value)
 
 
-def update_dqn_optimizer_state(optimizer: th.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 lacks the last parameters, those of the safe policy. The optimizer never steps them."""
+def update_optimizer_state(optimizer: th.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    """Until format 4 a ``CoherentDQN``'s optimizer ended with parameters that it never stepped, those of the behaviour."""
     groups = state["param_groups"]
-    if len(groups) == 1 and len(groups[0]["params"]) < (count := len(optimizer.param_groups[0]["params"])):
+    if len(groups) == 1 and len(groups[0]["params"]) > (count := len(optimizer.param_groups[0]["params"])):
         return state | {"param_groups": [groups[0] | {"params": [*range(count)]}]}
     return state

@@ -1,6 +1,5 @@
 """Read a replay buffer by position, which SB3's ``sample`` keeps to itself: for masks, several returns and lasting halves."""
 
-import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,8 +17,6 @@ from sb3_coherent_lktd.common.choices import choice_sizes
 #: The age in steps below which recent transitions are all about equally likely
 _FRESH = 30
 _REDRAWS = 20
-#: The rows of HER's buffer that show how long its episodes are
-_EPISODE_ROWS = 1000
 
 
 class Outcome(NamedTuple):
@@ -43,8 +40,8 @@ class Batch(NamedTuple):
     #: Whether an episode ends there, for any reason
     ends: np.ndarray
     outcomes: list[Outcome]
-    #: The most steps that rewards go on for, where the discounts do not show it
-    longest: float = math.inf
+    #: Whether the transitions were relabelled, so that some lead to states that the agent can never visit
+    is_relabelled: bool = False
 
 
 def each(function: Callable[..., Any], *observations: Any) -> Any:
@@ -63,9 +60,10 @@ def length(observations: Any) -> int:
 
 
 def is_plain(buffer: Any) -> bool:
-    """Whether a buffer samples as SB3's own do, so that reading its arrays skips nobody's code."""
+    """Whether a buffer, or a class of them, samples as SB3's own do, so that reading its arrays skips nobody's code."""
+    cls: Any = buffer if isinstance(buffer, type) else type(buffer)
     readers = ReplayBuffer._get_samples, DictReplayBuffer._get_samples, NStepReplayBuffer._get_samples
-    return type(buffer).sample in (ReplayBuffer.sample, DictReplayBuffer.sample) and type(buffer)._get_samples in readers
+    return cls.sample in (ReplayBuffer.sample, DictReplayBuffer.sample) and cls._get_samples in readers
 
 
 def next_masks(buffer: Any, create: bool = False) -> np.ndarray | None:
@@ -174,6 +172,4 @@ def _from_samples(buffer: ReplayBuffer, size: int, gamma: float, env: VecNormali
     identities = np.array([zlib.crc32(row) for row in contents])
     first, following = (each(buffer.to_torch, buffer._normalize_obs(item, env)) for item in pair)
     outcome = Outcome(buffer._normalize_reward(rewards, env), discounts, following)
-    # A relabelled goal is reached within its episode, but HER marks no end there.
-    longest = buffer.ep_length[:_EPISODE_ROWS].max() or math.inf if isinstance(buffer, HerReplayBuffer) else math.inf
-    return Batch(first, actions, identities, dones > 0, [outcome], longest)
+    return Batch(first, actions, identities, dones > 0, [outcome], isinstance(buffer, HerReplayBuffer))

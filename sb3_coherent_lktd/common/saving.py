@@ -15,7 +15,7 @@ import torch as th
 from stable_baselines3.common.save_util import open_path
 
 #: Raise it when a release writes something that the last one would misread, and add to `migrations`.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 ModelPath = str | pathlib.Path | io.BufferedIOBase
 

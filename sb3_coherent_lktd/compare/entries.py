@@ -15,7 +15,7 @@ import yaml
 from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_coherent_lktd.common import checks
-from sb3_coherent_lktd.compare.reading import Section, plain, suggestion
+from sb3_coherent_lktd.compare.reading import Section, plain
 from sb3_coherent_lktd.zoo.registration import find_config
 
 
@@ -48,7 +48,7 @@ def resolve(arm: Section, special: Section, env: str, folder: Path) -> Entry:
     """
     with arm.at("algo") as value:
         if (algo := str(value).strip().lower()) not in rl_zoo3.ALGOS:
-            raise ValueError(f"the Zoo has no `{value}`. {suggestion(algo, rl_zoo3.ALGOS)}")
+            raise ValueError(f"the Zoo has no `{value}`. {checks.suggestion(algo, rl_zoo3.ALGOS)}")
     with (special if "config" in special else arm).at("config") as value:
         path = config_path(str(value), folder) if value else config_path(f"{algo}.yml", None)
         entries = yaml.safe_load(path.read_bytes())
@@ -56,7 +56,7 @@ def resolve(arm: Section, special: Section, env: str, folder: Path) -> Entry:
             raise ValueError(f"{path} is not a Zoo config in YAML.")
     with (special if "entry" in special else arm).at("entry") as value:
         if (name := value or entry_name(entries, env)) not in entries:
-            raise ValueError(f"{path.name} has no entry for {value or env}. {suggestion(str(value or env), entries)}")
+            raise ValueError(f"{path.name} has no entry for {value or env}. {checks.suggestion(str(value or env), entries)}")
         fallback = path.name if name == "default" and not value else None
     hyperparams = dict(entries[name])
     for section in (arm, special):
@@ -77,7 +77,7 @@ def check_without(section: Section, keys: set[str]) -> None:
     with section.at("without"):
         for key in _without(section):
             if key not in keys:
-                raise ValueError(f"the entry has no `{key}`. {suggestion(key, keys)}")
+                raise ValueError(f"the entry has no `{key}`. {checks.suggestion(key, keys)}")
 
 
 def typed(algo: str, hyperparams: dict[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import rl_zoo3
 import yaml
 from scipy import stats
 
+from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.compare.entries import config_path, entry_name
-from sb3_coherent_lktd.compare.reading import suggestion
 from sb3_coherent_lktd.compare.report import number
 from sb3_coherent_lktd.zoo.registration import register
 
@@ -30,9 +30,9 @@ def write_study(folder: Path, env: str, algo: str, steps: int | None, seeds: str
     register()
     stocks = {name: stock for stock, ours in OURS.items() for name in (stock, ours)} | {"lktd_dqn": "dqn"}
     if (stock := stocks.get(chosen := algo.strip().lower())) is None:
-        raise ValueError(f"`--algo` cannot be `{algo}`. {suggestion(algo, stocks)}")
+        raise ValueError(f"`--algo` cannot be `{algo}`. {checks.suggestion(algo, stocks)}")
     if env not in gym.registry:
-        raise ValueError(f"gymnasium has no environment `{env}`. {suggestion(env, gym.registry)}")
+        raise ValueError(f"gymnasium has no environment `{env}`. {checks.suggestion(env, gym.registry)}")
     if steps is None:
         entries = yaml.safe_load(config_path(f"{stock}.yml", None).read_bytes())
         steps = min(int(entries[entry_name(entries, env)]["n_timesteps"]), MOST_STEPS)

@@ -1,6 +1,5 @@
 """Read a study's YAML, with the line of every key for the error messages."""
 
-import difflib
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -8,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+
+from sb3_coherent_lktd.common import checks
 
 
 class StudyError(ValueError):
@@ -37,7 +38,7 @@ class Section(dict[str, Any]):
     def allow(self, known: Collection[str], required: Collection[str] = ()) -> None:
         for key in [*(key for key in self if key not in known), *(key for key in required if self.get(key) is None)]:
             with self.at(key):
-                raise ValueError("it is missing." if key in known else f"it is unknown. {suggestion(key, known)}")
+                raise ValueError("it is missing." if key in known else f"it is unknown. {checks.suggestion(key, known)}")
 
     def section(self, key: str) -> "Section":
         """Return the mapping under a key, which may be absent or empty."""
@@ -48,11 +49,6 @@ class Section(dict[str, Any]):
             if not isinstance(value, Section):
                 raise ValueError(f"it must hold `key: value` lines, but got {value!r}.")
         return value
-
-
-def suggestion(word: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(word, known, n=1)
-    return f"Did you mean `{close[0]}`?" if close else f"The choices are {', '.join(sorted(known))}."
 
 
 class _Loader(yaml.SafeLoader):

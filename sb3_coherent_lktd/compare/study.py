@@ -13,7 +13,7 @@ import gymnasium as gym
 
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.compare import entries
-from sb3_coherent_lktd.compare.reading import Section, read, suggestion
+from sb3_coherent_lktd.compare.reading import Section, read
 from sb3_coherent_lktd.zoo.registration import register
 
 KEYS = ("environments", "seeds", "arms", "eval_freq", "eval_episodes", "focus", "baseline", "gym_packages")
@@ -67,7 +67,7 @@ class Study:
         """Return the study with no other arms than these."""
         for arm in arms:
             if arm not in self.arms:
-                raise ValueError(f"the study has no arm `{arm}`. {suggestion(arm, self.arms)}")
+                raise ValueError(f"the study has no arm `{arm}`. {checks.suggestion(arm, self.arms)}")
         kept = [arm for arm in self.arms if arm in arms]
         focus = self.focus if self.focus in kept else kept[-1]
         runs = [run for run in self.runs if run.arm in kept]
@@ -160,7 +160,7 @@ def _arm_at(top: Section, key: str) -> str | None:
     arms = top.section("arms")
     with top.at(key) as value:
         if value is not None and str(value) not in arms:
-            raise ValueError(f"there is no arm `{value}`. {suggestion(str(value), arms)}")
+            raise ValueError(f"there is no arm `{value}`. {checks.suggestion(str(value), arms)}")
     return None if value is None else str(value)
 
 
@@ -204,7 +204,7 @@ def _environments(top: Section) -> dict[str, tuple[int | None, tuple[float, floa
     for env in section:
         with section.at(env):
             if env not in gym.registry:
-                raise ValueError(f"gymnasium has no such environment. {suggestion(env, gym.registry)}")
+                raise ValueError(f"gymnasium has no such environment. {checks.suggestion(env, gym.registry)}")
         options = section.section(env)
         options.allow(["steps", "scale"])
         with options.at("steps") as value:

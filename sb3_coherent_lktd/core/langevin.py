@@ -86,7 +86,12 @@ def augmented_step(
 
 
 def relative_step(
-    linearization: Linearization, layers: Sequence[tuple[Tensor, Tensor]], first_share: float, damping: float, gain: float
+    linearization: Linearization,
+    layers: Sequence[tuple[Tensor, Tensor]],
+    first_share: float,
+    damping: float,
+    gain: float,
+    min_trace: float = MIN_TRACE,
 ) -> None:
     """Move linear layers by ``gain`` times Algorithm 1's analysis, with no forecast or noise, and ε and R from the batch.
 
@@ -95,6 +100,7 @@ def relative_step(
 
     :param layers: Each matrix, (chains, outputs, inputs), and its bias. Each is used once.
     :param first_share: That of the first layer. Every other has 1.
+    :param min_trace: A layer's trace counts as no less than this share of the largest, which limits its ε.
     """
     errors, jacobian = linearization
     shares, spans = [first_share] + [1.0] * (len(layers) - 1), _spans(errors.shape[-1])
@@ -105,11 +111,11 @@ def relative_step(
         for gram, (left, right) in zip(grams, terms, strict=True):
             th.bmm(right, right.mT, out=gram).add_(1).mul_(th.bmm(left, left.mT))
         traces = grams.diagonal(0, 2, 3).mean(2)
-        traces = traces.maximum(MIN_TRACE * traces.amax(0))
+        traces = traces.maximum(min_trace * traces.amax(0))
         step_sizes = (traces.new_tensor(shares).unsqueeze(1) / traces).nan_to_num_(posinf=0.0)[..., None, None]
         gram = grams.mul_(step_sizes).sum(0)
         gram.diagonal(0, 1, 2).add_(damping * sum(shares))
-        factors = step_sizes * th.linalg.solve_ex(gram, observed.unsqueeze(2)).result.mul_(gain / len(spans))
+        factors = step_sizes * th.cholesky_solve(observed.unsqueeze(2), th.linalg.cholesky_ex(gram).L).mul_(gain / len(spans))
         for (matrix, bias), (left, right), factor in zip(layers, terms, factors, strict=True):
             weighted = left * factor
             matrix.baddbmm_(weighted.mT, right)

@@ -277,8 +277,11 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_sampler", "_intervals", "ensemble"]
 
-    def _attachments(self) -> dict[str, Callable[[], Any]]:
-        return {"intervals": lambda: self._intervals.state_dict(self._critic()), "ensemble": self.ensemble.state_dict}
+    def _attachments(self) -> dict[str, Callable[[bool], Any]]:
+        return {
+            "intervals": lambda in_full: self._intervals.state_dict(self._critic(), in_full),
+            "ensemble": lambda _: self.ensemble.state_dict(),
+        }
 
     def _load_attachments(self, path: saving.ModelPath) -> None:
         self._intervals.load_from_zip(path, self)

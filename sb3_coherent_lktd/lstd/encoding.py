@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sb3_coherent_lktd.common import choices, replay
 from sb3_coherent_lktd.common.calls import evaluating
-from sb3_coherent_lktd.critic.units import Units
+from sb3_coherent_lktd.common.normalization import Normalizer
 from sb3_coherent_lktd.lstd.steps import Steps, identify, in_chunks
 
 #: The side that an image is pooled to, where no network has features for it
@@ -84,13 +84,13 @@ def embedded(actions: Any, space: spaces.Space) -> Tensor:
 
 def distinct_steps(
     rows: Rows, gamma: float, observation_space: spaces.Space, action_space: spaces.Space, network: BaseModel | None
-) -> tuple[Steps, np.ndarray, Units]:
+) -> tuple[Steps, np.ndarray, Normalizer]:
     """Return the steps, which may have no policy yet, the first row of each, and the units of their states."""
     count = len(rows.rewards)
     both = replay.each(lambda *parts: np.concatenate(parts), rows.observations, rows.next_observations)
     state_of, first_states = identify(both)
     states = in_chunks(lambda index: features(replay.rows(both, index), observation_space, network), first_states)
-    units, some = Units(states.shape[1]), state_of[: count : math.ceil(count / _UNIT_ROWS)]
+    units, some = Normalizer(states.shape[1]), state_of[: count : math.ceil(count / _UNIT_ROWS)]
     units.follow(states[some], 1, pooled=network is not None and has_images(observation_space))
     others = [column for column in (rows.next_masks, rows.next_actions) if column is not None]
     step_of, first = identify(state_of[:count], rows.actions, state_of[count:], rows.terminations, *others)

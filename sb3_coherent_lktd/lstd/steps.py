@@ -12,7 +12,7 @@ import torch as th
 from torch import Tensor
 
 from sb3_coherent_lktd.common import replay
-from sb3_coherent_lktd.critic.units import horizon
+from sb3_coherent_lktd.common.returns import horizon, return_range
 from sb3_coherent_lktd.lstd.basis import Points
 
 #: The steps whose features are in memory together
@@ -127,7 +127,6 @@ class Steps:
 
     def return_range(self) -> tuple[float, float]:
         """Return the least and the greatest return that the rewards can add up to, with the 0 of an end that was not seen."""
-        discounts = self.discounts[self.step_of]
-        returns = (self.rewards / (1 - discounts)).nan_to_num(0.0, th.inf, -th.inf)
-        low, high = min(returns.min().item(), 0.0), max(returns.max().item(), 0.0)
+        low, high = return_range(self.rewards.numpy(), self.discounts[self.step_of].numpy())
+        low, high = min(low, 0.0), max(high, 0.0)
         return (low, high) if low < high else (-th.inf, th.inf)  # Rewards of 0 alone say nothing of their sign.

@@ -13,7 +13,6 @@ from scipy import special
 from torch import Tensor
 
 from sb3_coherent_lktd.common import checks, replay
-from sb3_coherent_lktd.critic.settings import MemberSettings
 from sb3_coherent_lktd.lstd import encoding, solver, value
 from sb3_coherent_lktd.lstd.basis import Points
 from sb3_coherent_lktd.offline import columns, dataset, queries, sources
@@ -62,7 +61,7 @@ def evaluate_offline(
     seed: int | None = None,
     observation_space: Any = None,
     action_space: Any = None,
-    max_storage_mb: float = MemberSettings.max_storage_mb,
+    max_storage_mb: float = checks.MAX_STORAGE_MB,
 ) -> PolicyValue:
     """Estimate a policy's discounted return, with no time limit.
 

@@ -1,6 +1,7 @@
 """Add our algorithms to RL Zoo, which has no plugin mechanism of its own."""
 
 import functools
+import importlib.util
 import inspect
 import io
 import sys
@@ -71,6 +72,7 @@ def register_algorithms() -> None:
         _train_our_class_in_parallel(callbacks.ParallelTrainCallback)
         rl_zoo3.create_test_env = utils.create_test_env = _offering_masks(utils.create_test_env)
     utils.ALGOS.update(ALGORITHMS)
+    _register_control_suite(sys.argv)
     setattr(utils, PACKAGE, sys.modules[PACKAGE])  # for `-params` values, which are evaluated there
 
 
@@ -87,6 +89,14 @@ def register_experiments() -> None:
     exp_manager.HYPERPARAMS_CONVERTER.update(CONVERTERS)
     _redirect_default_config(exp_manager.ExperimentManager)
     _prune_oversized_trials(exp_manager.ExperimentManager)
+
+
+def _register_control_suite(arguments: list[str]) -> None:
+    """Import ``shimmy``, which registers DeepMind Control's tasks, if a command names one. The Zoo does not import it."""
+    if any(argument.removeprefix("--env=").startswith("dm_control/") for argument in arguments):
+        if not all(map(importlib.util.find_spec, ("shimmy", "dm_control"))):
+            sys.exit("DeepMind Control is missing. Install the extra: pip install 'sb3-coherent-lktd[dmc]'")
+        importlib.import_module("shimmy")
 
 
 def _redirect_default_config(manager: Any) -> None:

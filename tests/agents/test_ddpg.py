@@ -7,24 +7,26 @@ import onnxruntime
 import pytest
 import torch as th
 from gymnasium import spaces
-from stable_baselines3 import DDPG, TD3, HerReplayBuffer
+from stable_baselines3 import DDPG, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_coherent_lktd import CoherentDDPG, CoherentDDPGPolicy
-from sb3_coherent_lktd.critic.config import ActorCriticConfig
+from sb3_coherent_lktd.agents import ddpg
+from sb3_coherent_lktd.agents.config import DDPGConfig
 from sb3_coherent_lktd.posterior import plots
 from studies.rescaled import in_other_units
 from tests.agents.helpers import make_ddpg as make
 from tests.agents.test_dqn import CASES, OBSERVATIONS
 from tests.helpers import Call, Extractor, ToyEnv, passing_on, saved, toy_envs, weights
 
-CONFIG = ActorCriticConfig()
+CONFIG = DDPGConfig()
 WIDE = spaces.Box(np.float32([0, -3]), np.float32([500, 1]))
 pytestmark = pytest.mark.filterwarnings("ignore:The last trajectory")
 
@@ -44,18 +46,35 @@ class Aim(gym.Env):
         return self.reset()[0], reward, False, False, {}
 
 
+class Cart(gym.Env):
+    """The action pushes a cart, and a step costs its distance from 0. So an action pays only through the states after it."""
+
+    observation_space, action_space = spaces.Box(-3, 3, (2,)), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.age = np.float32([self.np_random.choice([-1, 1]), 0]), 0
+        return self.state, {}
+
+    def step(self, action):
+        position, speed = self.state
+        self.state, self.age = np.float32([position + 0.3 * speed, 0.9 * speed + 0.3 * action[0]]).clip(-3, 3), self.age + 1
+        return self.state, -abs(float(position)), False, self.age == 20, {}
+
+
 class Still(ToyEnv):
-    """One observation for ever, and rewards that are noise or nothing."""
+    """One observation for ever, and rewards that rise through an episode or are only noise."""
 
     def step(self, action):
         _, _, *rest = super().step(action)
-        return np.zeros(3, np.float32), self.paid * self.np_random.normal(), *rest
+        return np.zeros(3, np.float32), self.has_signal * self.age + self.reward_noise * self.np_random.normal(), *rest
 
 
-def added_noise(paid, updates=10**6, **kwargs):
+def added_noise(has_signal, updates=10**6, reward_noise=0.0, **kwargs):
     """Return the (episodes, steps, dimensions) training actions of an actor that rests at 0."""
     env = Still(length=100)
-    env.paid, model = paid, make(env, learning_starts=0, gradient_steps=0, **kwargs)
+    env.has_signal, env.reward_noise = has_signal, reward_noise
+    model = make(env, learning_starts=0, gradient_steps=0, **kwargs)
     model.policy.actor_learner.moving.layers()[-1][0].data.zero_()
     model.policy.learner.updates = updates
     model.learn(2000)
@@ -95,6 +114,14 @@ def test_it_learns_the_best_actions_and_their_values():
     for actions in states, states + 0.3:
         expected = 1 - np.square(actions - states).sum(1) + value
         assert np.abs(model.predict_q(states, actions).mean - expected).mean() < 0.12
+        networks = model._action_values(th.as_tensor(states), th.as_tensor(actions)).mean(0)
+        assert np.abs(networks - expected).mean() < 0.12
+
+
+def test_it_learns_actions_that_pay_only_later():
+    model = CoherentDDPG("MlpPolicy", Cart(), gamma=0.9, learning_starts=300, seed=0)
+    assert evaluate_policy(model, model.get_env())[0] < -15
+    assert evaluate_policy(model.learn(1300), model.get_env())[0] > -6  # The best return is about -4.5.
 
 
 def test_the_units_of_rewards_observations_and_actions_do_not_matter():
@@ -122,8 +149,9 @@ def test_calm_noise_starts_large():
     assert added_noise(1, updates=CONFIG.noise_half_life).std() == pytest.approx(expected, rel=0.1)
 
 
-def test_a_bold_episode_follows_one_with_no_signal():
-    noise = added_noise(0)
+@pytest.mark.parametrize("reward_noise", [0, 1])
+def test_a_bold_episode_follows_one_with_no_signal(reward_noise):
+    noise = added_noise(0, reward_noise=reward_noise)
     assert noise[::2].std() == pytest.approx(CONFIG.calm_noise, rel=0.15)
     assert noise[1::2].std() > 0.6 and lag_one(noise[1::2]) > 0.9
 
@@ -146,7 +174,7 @@ def test_predict_has_noise_only_on_request_and_state_carries_it():
 
 
 def test_predict_q_takes_actions_in_the_environments_units():
-    model = make(ToyEnv(action_space=WIDE)).learn(40)
+    model = make(ToyEnv(action_space=WIDE), learning_starts=40).learn(44)
     own, actions = model.predict_q(OBSERVATIONS), model.predict(OBSERVATIONS)[0]
     assert all(getattr(own, name).shape == (50,) for name in ("mean", "std", "lower", "upper", "votes", "regret"))
     np.testing.assert_allclose(model.predict_q(OBSERVATIONS, actions).samples, own.samples, rtol=1e-3, atol=0.1)
@@ -215,7 +243,7 @@ def test_the_actor_exports_to_onnx(plain, dynamo, tmp_path):
 
 
 def test_it_takes_ddpgs_arguments_in_their_order():
-    assert [*inspect.signature(CoherentDDPG).parameters][:-5] == [*inspect.signature(DDPG).parameters]
+    assert [*inspect.signature(CoherentDDPG).parameters][:-6] == [*inspect.signature(DDPG).parameters]
 
 
 def test_a_config_for_another_class_gets_one_warning():
@@ -231,7 +259,7 @@ def test_a_config_for_another_class_gets_one_warning():
 def test_a_saved_model_does_not_depend_on_the_default_sizes(monkeypatch):
     model = CoherentDDPG("MlpPolicy", ToyEnv())
     file = saved(model)
-    monkeypatch.setattr(CoherentDDPGPolicy, "config", ActorCriticConfig(critic_arch=(3,)))
+    monkeypatch.setitem(ddpg.NET_ARCH, "qf", (3,))
     assert weights(CoherentDDPG.load(file)).equal(weights(model))
 
 
@@ -275,7 +303,7 @@ def test_a_warm_start_and_a_policy_saved_alone(tmp_path):
     trained, fresh = make().learn(60), make(seed=1)
     for name in "actor", "critic":
         getattr(fresh, name).load_state_dict(getattr(trained, name).state_dict())
-    th.testing.assert_close(fresh.policy.actor_learner.moving.weights(), trained.actor.mu.weights())
+    th.testing.assert_close(fresh.policy.actor_learner.moving.weights(), trained.actor.network.weights())
     th.testing.assert_close(fresh.policy.learner.moving.weights(), trained.critic.weights())
     trained.policy.save(tmp_path / "policy")
     loaded = CoherentDDPGPolicy.load(tmp_path / "policy")
@@ -308,27 +336,16 @@ def test_a_pretrained_extractor_is_kept_and_can_be_frozen():
 
 
 def test_no_two_members_have_the_same_rows():
-    assert len(make(n_chains=9).policy.learner.deal(np.arange(256)).rows.unique(dim=0)) == 9
+    assert len(make(n_chains=9).policy.learner.even_share(256, 4).rows.unique(dim=0)) == 9
 
 
-@pytest.mark.parametrize(("factor", "steps", "priors"), [(1, CONFIG.steps, 1), (0, CONFIG.sparse_steps, CONFIG.sparse_prior)])
-def test_with_no_rewards_the_targets_are_longer_and_the_priors_larger(factor, steps, priors):
-    model = make(ToyEnv(length=1000), learning_starts=100).learn(100)
-    model.replay_buffer.rewards *= factor
-    before = model.policy.critic.prior_size
-    model.train(1, 256)
-    assert model.policy.critic.prior_size == priors * before
-    assert model._sample_batch(64).outcomes[0].discounts.min() == pytest.approx(model.gamma**steps)
+def test_mu_gives_the_actions_that_predict_does():
+    model = make(ToyEnv(scale=50)).learn(60)
+    with th.no_grad():
+        np.testing.assert_allclose(model.actor.mu(th.as_tensor(OBSERVATIONS)), model.predict(OBSERVATIONS)[0], atol=1e-6)
 
 
-@pytest.mark.parametrize(("paid", "optimism"), [(1, -CONFIG.pessimism), (CONFIG.sparse_share / 2, 0), (0, CONFIG.optimism)])
-def test_the_actor_turns_optimistic_as_rewards_get_sparse(paid, optimism):
-    calls = []
-
-    class Policy(CoherentDDPGPolicy):
-        actor_learner_class = passing_on(CoherentDDPGPolicy.actor_learner_class, "update", calls)
-
-    model = make(ToyEnv(length=1000), Policy, learning_starts=1000, n_steps=1).learn(1000)
-    model.replay_buffer.rewards[np.arange(1000) % 10 >= 10 * paid] = 0
-    model.train(1, 256)
-    assert calls[0][2] == pytest.approx(optimism, abs=0.2)
+@pytest.mark.filterwarnings("ignore:.*no effect")
+def test_it_takes_the_policy_kwargs_that_sac_has_used():
+    SAC("MlpPolicy", ToyEnv(), policy_kwargs=(policy_kwargs := {"net_arch": [8]}), buffer_size=10)
+    assert "use_sde" in policy_kwargs and make(policy_kwargs=policy_kwargs).learn(30)._n_updates == 5

@@ -62,14 +62,14 @@ def test_it_trains_saves_resumes_and_converts(case):
 
 
 def test_it_takes_dqns_arguments_in_their_order():
-    assert [*inspect.signature(CoherentDQN).parameters][:-4] == [*inspect.signature(DQN).parameters]
+    assert [*inspect.signature(CoherentDQN).parameters][:-5] == [*inspect.signature(DQN).parameters]
 
 
 def test_her_and_vec_normalize():
     env = VecNormalize(make_vec_env(lambda: BitFlippingEnv(4, max_steps=4), 2), norm_obs=False)
     model = make(env, "MultiInputPolicy", replay_buffer_class=HerReplayBuffer).learn(100)
     assert np.isfinite(model.predict_q(env.reset(), raw=True).samples).all()
-    assert model._n_updates == 11
+    assert model._n_updates == 22
 
 
 def test_batches_are_in_the_units_of_vec_normalize():

@@ -13,7 +13,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_coherent_lktd import CoherentDQN
-from sb3_coherent_lktd.critic.units import Units
+from sb3_coherent_lktd.common.normalization import Normalizer
 from tests.agents.helpers import make, make_ddpg
 from tests.helpers import ToyEnv
 
@@ -53,7 +53,7 @@ def test_a_code_for_no_reading_does_not_spoil_the_other_rows():
 
 
 def test_rare_real_movements_keep_a_moderate_size():
-    units, features = Units(2), th.randn(1000, 2)
+    units, features = Normalizer(2), th.randn(1000, 2)
     features[50:, 1] *= 1e-8
     units.follow(features, 1.0, pooled=False)
     assert units(features).abs().max() < 20
@@ -64,7 +64,8 @@ def test_her_reaches_its_goals_with_values_that_the_rewards_allow():
     model = CoherentDQN("MultiInputPolicy", env, replay_buffer_class=HerReplayBuffer, buffer_size=2000, seed=0).learn(1200)
     returns, _ = evaluate_policy(model, env, 40, return_episode_rewards=True)
     assert np.mean(np.greater(returns, -5)) > 0.9
-    assert model.predict_q(model._sample_batch(50).observations).mean.max(1).mean() < 0
+    observations = model._sample_batch(50).observations
+    assert model.predict_q(observations).mean.max(1).mean() < 0 and model.q_net(observations).amax(1).mean() < 0
 
 
 def test_a_transition_keeps_its_members_while_vec_normalize_drifts():

@@ -1,6 +1,5 @@
 """Files of format 2 give what their models gave before they were saved, and go on training."""
 
-import dataclasses
 import json
 import pickle
 from pathlib import Path
@@ -12,9 +11,9 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 import sb3_coherent_lktd
 from sb3_coherent_lktd import CoherentDQN, CoherentDQNCnnPolicy, QEnsembleCallback
+from sb3_coherent_lktd.agents.learner import Learner
 from sb3_coherent_lktd.agents.q_network import EnsembleQNetwork
-from sb3_coherent_lktd.critic.learner import Learner
-from sb3_coherent_lktd.critic.settings import MemberSettings
+from sb3_coherent_lktd.agents.settings import MemberSettings
 from tests.helpers import ToyEnv, weights
 from tests.lktd.helpers import discrete_env
 
@@ -49,9 +48,10 @@ def test_coherent_dqn_keeps_what_it_had_learned_about_its_task():
     stored = load_from_zip_file(path)[1]["policy"]
     model = CoherentDQN.load(path)
     count, gain, error, *moments = stored["learner._extra_state"].tolist()
-    learner, units = model.policy.learner, model.q_net.units
-    assert (units.batches, learner.gain, learner.error) == (count, gain, error)
-    assert [*dataclasses.astuple(units.rewards)][:4] == moments and model._chooses_steps and model._members.shape == (1,)
+    learner, kept = model.policy.learner, model.q_net.returns.moments
+    assert (kept.batches, learner.gain, learner.error) == (count, gain, error)
+    assert [kept.reward, kept.discount, kept.end] == [moments[0], *moments[2:]]
+    assert kept.size == stored["q_net.units.return_size"] and model._chooses_steps and model._members.shape == (1,)
     assert learner.moving.q_net.weight0.equal(stored["learner.moving.q_net.weight0"])
     assert model.q_net.behaviour.logits.weight0.equal(stored["q_net.habits.logits.weight0"])
     assert not CoherentDQN.load(path, n_steps=2)._chooses_steps

@@ -90,3 +90,20 @@ def test_a_temperature_of_the_users_own_gives_the_papers_samples():
     for each in model, LKTDDQN.load(saved(model)):
         newest = each.q_net(each.policy.obs_to_tensor(STOCKS)[0]).detach()
         np.testing.assert_allclose(each.predict_q(STOCKS).samples[-1], newest, rtol=1e-5)
+
+
+def test_a_save_solves_on_a_bounded_sample_unless_the_intervals_are_included(monkeypatch):
+    sizes, solve = [], intervals._solve
+    monkeypatch.setattr(
+        intervals, "_solve", lambda critic, rows, *rest: sizes.append(len(rows.rewards)) or solve(critic, rows, *rest)
+    )
+    monkeypatch.setattr(intervals, "QUICK_STEPS", 200)
+    rng = np.random.default_rng(0)
+    states, actions = rng.uniform(-1, 1, (1000, 2)).astype(np.float32), rng.integers(2, size=1000)
+    log = {"observations": states, "next_observations": states, "actions": actions, "terminations": np.ones(1000)}
+    model = CoherentDQN.from_transitions(log | {"rewards": actions * states[:, 0] + rng.normal(0, 0.3, 1000)}, seed=0)
+    q = CoherentDQN.load(saved(model)).predict_q(states)
+    assert sizes[0] < 250 and ((q.lower[:, 1] < states[:, 0]) & (states[:, 0] < q.upper[:, 1])).mean() > 0.85
+    model.save(file := io.BytesIO(), include=["intervals"])
+    assert sizes[1:] == [1000] and CoherentDQN.load(file).predict_q(states).std.mean() < q.std.mean()
+    assert CoherentDQN.load(saved(model)).predict_q(states).std.mean() < q.std.mean() and len(sizes) == 2

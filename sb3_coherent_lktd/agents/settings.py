@@ -1,4 +1,4 @@
-"""What a user may set."""
+"""The arguments that both agents add to SB3's, apart from ``config``."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,4 +20,4 @@ class MemberSettings(Settings):
     n_chains: int = setting(10, _two_or_more)
     beta: float = setting(0.0, checks.fraction)
     prior_scale: float = setting(6.0, checks.non_negative)
-    max_storage_mb: float = setting(4096.0, checks.positive)
+    max_storage_mb: float = setting(checks.MAX_STORAGE_MB, checks.positive)

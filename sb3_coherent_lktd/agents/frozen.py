@@ -6,7 +6,7 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
-from sb3_coherent_lktd.critic.units import Units
+from sb3_coherent_lktd.common.normalization import Normalizer
 
 
 class FrozenFeatures(nn.Module):
@@ -15,10 +15,10 @@ class FrozenFeatures(nn.Module):
     def __init__(self, observation_space: spaces.Space, limit: int) -> None:
         super().__init__()
         self.observation_space, self.size = observation_space, min(spaces.flatdim(observation_space), limit)
-        self.units = Units(self.size)
+        self.normalizer = Normalizer(self.size)
 
     def forward(self, obs: PyTorchObs) -> Tensor:
-        """Return (n, size), before the units."""
+        """Return (n, size), before normalization."""
         numbers = preprocess_obs(obs, self.observation_space)
         parts = [numbers[key] for key in sorted(numbers)] if isinstance(numbers, dict) else [numbers]
         flat = th.cat([part.reshape(len(part), -1) for part in parts], 1)

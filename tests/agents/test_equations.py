@@ -8,20 +8,20 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_coherent_lktd.agents.actions import OutputPerDimension
+from sb3_coherent_lktd.agents.behaviour import BehaviourModel
+from sb3_coherent_lktd.agents.config import DQNConfig
+from sb3_coherent_lktd.agents.perceptrons import Perceptrons
+from sb3_coherent_lktd.agents.prior import Prior
+from sb3_coherent_lktd.agents.update import observe, update
+from sb3_coherent_lktd.common.normalization import Normalizer
 from sb3_coherent_lktd.common.replay import Batch, Outcome
 from sb3_coherent_lktd.core.jacobian import Linearization
 from sb3_coherent_lktd.core.langevin import relative_step
-from sb3_coherent_lktd.critic.actions import OutputPerDimension
-from sb3_coherent_lktd.critic.behaviour import BehaviourModel
-from sb3_coherent_lktd.critic.calibration import observe
-from sb3_coherent_lktd.critic.config import CriticConfig
-from sb3_coherent_lktd.critic.perceptrons import Perceptrons
-from sb3_coherent_lktd.critic.prior import Prior
-from sb3_coherent_lktd.critic.units import Units
 from tests.agents.helpers import make
 from tests.helpers import ToyEnv
 
-CONFIG = CriticConfig()
+CONFIG = DQNConfig()
 
 
 def one_member(layers, inputs, activation=th.relu):
@@ -86,25 +86,26 @@ def test_an_update_steps_each_member_on_its_own_rows_and_targets(offline):
     masks[..., 0] = True
     outcomes = [Outcome(np.random.randn(10), np.random.rand(10), th.randn(10, 3), allowed) for allowed in masks]
     batch = Batch(th.randn(10, 3), np.random.randint(3, size=(10, 1)), np.arange(10) * 7, np.zeros(10, bool), outcomes)
-    network.behaviour.logits.layers()[-1][0].data.normal_()
-    network.units.batches, network.units.rewards.discount, network.units.rewards.end = 1000, 0.99, 1.0  # as in a shuffled log
+    network.ensure_behaviour().logits.layers()[-1][0].data.normal_()
+    moments = network.returns.moments
+    moments.batches, moments.discount, moments.end, moments.low, moments.high = 1000, 0.99, 1.0, -np.inf, np.inf
     model._is_offline, averaged = offline, copy.deepcopy(network.state_dict())
-    model._update(batch, observe(network, learner.moving, batch, 1.0, offline))
+    update(model._trainer(), batch, 10)
     for name, parameter in network.named_parameters():  # The targets came from the average before the update.
         parameter.data = averaged[name]
     with th.no_grad():
-        unit, inputs = network.unit().item(), network.inputs(batch.observations)
+        unit, offset, inputs = network.value_scale, network.value_offset, network.inputs(batch.observations)
         following = [network.member_values(item.observations).numpy() / unit for item in outcomes]
         without_prior = [network.q_net(network.inputs(item.observations)).numpy() for item in outcomes]
         chances = [network.behaviour.logits(network.inputs(item.observations))[0].softmax(1).numpy() for item in outcomes]
-        values = (before(inputs) + network.prior_values(inputs)).numpy()
+        values = (before(inputs) + network.prior_size * network.prior(inputs)).numpy() + offset / unit
     for member in range(4):
         rows = [row for row in range(10) if learner.halves[7 * row, member]][:5]
         outcome, every, errors = outcomes[member % 2], following[member % 2], []
         scores = every[member]
         if offline:
             scores = (every.mean(0) if member % 2 else without_prior[0][member]) - every.std(0, ddof=1)
-            chance, caution = chances[member % 2], CONFIG.caution * (1 / (1 - network.units.rewards.discount) - 15)
+            chance, caution = chances[member % 2], CONFIG.caution * (1 / (1 - moments.discount) - 15)
             rarity = np.minimum(np.log(chance.max(1, keepdims=True) / chance), 5)
             scores = scores - caution * rarity * (every - (chance * every).sum(2, keepdims=True)).std(0, ddof=1)
         for row in rows:
@@ -112,7 +113,9 @@ def test_an_update_steps_each_member_on_its_own_rows_and_targets(offline):
             target = outcome.rewards[row] / unit + outcome.discounts[row] * every[member, row, best]
             errors.append(target - values[member, row, batch.actions[row, 0]])
         own = [[part[member] for part in layer] for layer in before.layers()]
-        steps = dense_step(own, inputs[rows], th.eye(3)[batch.actions[rows, 0]], errors, [2, 1, 1], CONFIG.damping, size=5)
+        steps = dense_step(
+            own, inputs[rows], th.eye(3)[batch.actions[rows, 0]], errors, [2, 1, 1], CONFIG.critic_damping, size=5
+        )
         for old, new, step in zip(own, learner.moving.q_net.layers(), steps, strict=True):
             found = th.cat([(after[member] - first).flatten() for first, after in zip(old, new, strict=True)])
             np.testing.assert_allclose(found.detach(), learner.gain * step, atol=2e-3, rtol=1e-2)
@@ -131,10 +134,10 @@ def test_the_prior_is_conditioned_as_a_gaussian_is():
 
 def test_the_priors_pass_from_member_to_member_online_only():
     model = make().learn(40)
-    learner, network, far = model.policy.learner, model.q_net, 30 * th.randn(5, 3)
+    network, far = model.q_net, 30 * th.randn(5, 3)
     for offline in False, True:
-        network.units.batches, before = CONFIG.prior_rotation - 1, network.prior(far)
-        observe(network, learner.moving, model._sample_batch(16), 0.9, offline)
+        network.returns.moments.batches, before, model._is_offline = CONFIG.prior_rotation - 1, network.prior(far), offline
+        observe(model._trainer(), model._sample_batch(16))
         distances = [(network.prior(far) - before.roll(turns, 0)).norm() for turns in range(4)]
         assert np.argmin(distances) == (not offline)
 
@@ -145,15 +148,15 @@ def test_priors_shrink_only_where_the_conditioning_cannot_follow_the_data(featur
     model.learn(3000)
     network, sizes = model.q_net, []
     for _ in range(CONFIG.shrink_interval):
-        batch = observe(network, model.policy.learner.moving, model._sample_batch(64), 0.9)
+        batch = observe(model._trainer(), model._sample_batch(64))
         sizes.append(network.prior.weights.norm())
-    left = (network.prior_values(batch.inputs) * batch.directions).sum(2).abs().median() * CONFIG.output_unit
+    left = (network.prior(batch.inputs) * batch.directions).sum(2).abs().median() * model.prior_scale
     assert left < 1.5 * CONFIG.prior_tolerance and (sizes[-1] < 0.9 * sizes[-2]) == shrinks
 
 
 def test_rare_flags_keep_their_size_and_other_features_are_standardized():
     features = th.stack([1e3 + 5 * th.randn(1000), 1e-3 * th.randn(1000), th.arange(1000) == 7, th.full((1000,), 9.0)], 1)
-    units = Units(4)
+    units = Normalizer(4)
     units.follow(features[:500], 1.0, pooled=False)
     units.follow(features[500:], 0.5, pooled=False)
     inputs = units(features)
@@ -168,8 +171,12 @@ def test_every_transition_belongs_to_half_of_the_members():
 
 
 def test_the_gain_rises_while_errors_agree_with_the_lead_and_falls_otherwise():
-    learner, lead = make().policy.learner, th.randn(4, 8)
+    model, directions = make(), th.eye(3)[th.randint(3, (4, 8))]
+    learner = model.policy.learner
+    learner.moving.q_net.layers()[-1][1].data += th.randn(4, 3)
+    trace = learner.moving.q_net.trace(th.randn(4, 8, 3))
+    lead = ((trace.outputs - model.q_net.q_net(trace.inputs[0])) * directions).sum(2)
     for sign, end in (1, CONFIG.max_gain), (-1, CONFIG.min_gain):
         for _ in range(50):
-            learner._set_gain(lead, sign * lead)
+            learner.base_gain = model._trainer().gain(trace, directions, sign * lead)
         assert learner.gain == end

@@ -5,10 +5,11 @@ from collections.abc import Callable
 import torch as th
 from torch import Tensor, nn
 
-from sb3_coherent_lktd.critic import cloning
-from sb3_coherent_lktd.critic.actions import OneOutput
-from sb3_coherent_lktd.critic.config import CriticConfig
-from sb3_coherent_lktd.critic.perceptrons import Perceptrons
+from sb3_coherent_lktd.agents import cloning
+from sb3_coherent_lktd.agents.actions import OneOutput
+from sb3_coherent_lktd.agents.config import DQNConfig
+from sb3_coherent_lktd.agents.members import spread
+from sb3_coherent_lktd.agents.perceptrons import Perceptrons
 
 HIDDEN = 64, 64
 #: The share of the advice's targets that is the behaviour. It ranks the other options, for when the first is forbidden.
@@ -21,13 +22,14 @@ class BehaviourModel(nn.Module):
     A rare action's value comes mostly from other states and actions. The members generalize alike, so their spread misses it.
     """
 
-    def __init__(self, inputs: int, encoding: OneOutput, config: CriticConfig) -> None:
+    def __init__(self, inputs: int, encoding: OneOutput, config: DQNConfig) -> None:
         super().__init__()
         self.encoding, self.config = encoding, config
-        # Only a log needs these networks, so their first weights must not shift the random stream of an online run.
-        with th.random.fork_rng(devices=[]):
-            self.logits, self.advice = (Perceptrons(1, [inputs, *HIDDEN, encoding.outputs], nn.ReLU) for _ in range(2))
-        self.forget()
+        self.logits, self.advice = (Perceptrons(1, [inputs, *HIDDEN, encoding.outputs], nn.ReLU) for _ in range(2))
+        for part in self.logits.layers()[-1]:
+            nn.init.zeros_(part)
+        #: Whether the advice is the model's policy
+        self.is_advising = False
 
     def get_extra_state(self) -> Tensor:
         return th.tensor(float(self.is_advising))
@@ -35,7 +37,7 @@ class BehaviourModel(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         self.is_advising = bool(state)
 
-    def doubt(self, inputs: Tensor, values: Tensor) -> Tensor:
+    def uncertainty(self, inputs: Tensor, values: Tensor) -> Tensor:
         """Return (n, options): an option's rarity, times the standard deviation of its lead over the log's own choices.
 
         The rarity is the logarithm of how much more often the commonest option is taken.
@@ -51,7 +53,15 @@ class BehaviourModel(nn.Module):
         return self.encoding.grouped(self.logits(inputs)[0]), self.encoding.grouped(values).nan_to_num(neginf=0.0)
 
     def learn(self, inputs: Tensor, actions: Tensor, steps: int) -> None:
-        cloning.fit(self.logits, inputs, self.encoding.directions(actions, inputs), self._cross_entropy, steps, is_noisy=True)
+        cloning.fit(
+            self.logits,
+            inputs,
+            self.encoding.directions(actions, inputs),
+            self._cross_entropy,
+            steps,
+            self.config,
+            is_noisy=True,
+        )
 
     @th.no_grad()
     def advise(self, inputs: Tensor, actions: Tensor, critic: Callable[[Tensor], Tensor], steps: int) -> None:
@@ -68,23 +78,12 @@ class BehaviourModel(nn.Module):
             logits = logits.masked_fill(~is_logged, -th.inf)
             top, usual = logits.max(-1, keepdim=True)
             leads = values - values.gather(-1, usual.expand(len(values), -1, -1, -1))
-            bounds = leads.mean(0) - self.config.proof * (top - logits).expm1().sqrt() * spread(leads)
+            bounds = leads.mean(0) - self.config.required_lead * (top - logits).expm1().sqrt() * spread(leads)
             best = bounds.nan_to_num(-th.inf).argmax(-1, keepdim=True)
             chances = logits.softmax(-1).lerp(th.zeros_like(logits).scatter_(-1, best, 1.0), 1 - _RUNNERS_UP)
             targets.append(self.encoding.ungrouped(chances))
-        cloning.fit(self.advice, inputs, th.cat(targets), self._cross_entropy, steps)
+        cloning.fit(self.advice, inputs, th.cat(targets), self._cross_entropy, steps, self.config)
         self.is_advising = True
 
     def _cross_entropy(self, outputs: Tensor, chances: Tensor) -> Tensor:
         return -(self.encoding.ungrouped(self.encoding.grouped(outputs).log_softmax(-1)) * chances).sum(1).mean()
-
-    @th.no_grad()
-    def forget(self) -> None:
-        th._foreach_zero_(self.logits.layers()[-1])
-        #: Whether the advice is the model's policy
-        self.is_advising = False
-
-
-def spread(values: Tensor) -> Tensor:
-    """Return the standard deviation over the members, on the first axis. On that axis torch's own is several times slower."""
-    return (values - values.mean(0)).square().sum(0).div(len(values) - 1).sqrt()

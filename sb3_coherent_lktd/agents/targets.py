@@ -1,4 +1,4 @@
-"""The rules that give a next state's value, and the TD targets from them. All values are in the perceptrons' unit."""
+"""The rules that give a next state's value, and the TD targets from them. All values are normalized."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ import numpy as np
 import torch as th
 from torch import Tensor
 
-from sb3_coherent_lktd.critic.actions import OneOutput
-from sb3_coherent_lktd.critic.behaviour import BehaviourModel, spread
-from sb3_coherent_lktd.critic.calibration import Encoded
-from sb3_coherent_lktd.critic.network import Members, at, own
+from sb3_coherent_lktd.agents.actions import OneOutput
+from sb3_coherent_lktd.agents.batches import Encoded
+from sb3_coherent_lktd.agents.behaviour import BehaviourModel
+from sb3_coherent_lktd.agents.members import Members, at, own, spread
 
 
 class Rule(Protocol):
@@ -19,16 +19,17 @@ class Rule(Protocol):
         """Return each member's value of its own (members, m) rows of (n, features) next states."""
 
 
-def td_targets(rule: Rule, critic: Members, batch: Encoded, rows: Tensor) -> Tensor:
-    """Return the targets of (members, m) rows. The members take a batch's outcomes in turn."""
+def td_targets(rule: Rule, critic: Members, batch: Encoded, rows: Tensor, bounds: tuple[float, float]) -> Tensor:
+    """Return the targets of (members, m) rows, within some bounds. The members take a batch's outcomes in turn."""
     size = len(batch.states)
     if len(batch.rewards) > size:
         rows = rows + th.arange(0, size * len(rows), size, device=rows.device).remainder_(len(batch.rewards)).unsqueeze(1)
-    return batch.rewards.take(rows).addcmul_(batch.discounts.take(rows), rule.next_values(critic, batch.next_states, rows))
+    following = rule.next_values(critic, batch.next_states, rows)
+    return batch.rewards.take(rows).addcmul_(batch.discounts.take(rows), following).clamp_(*bounds)
 
 
 def _own_outputs(critic: Members, inputs: Tensor, rows: Tensor) -> Tensor:
-    return own(critic.prior_values(inputs), rows).add_(critic.q_net(at(inputs, rows)))
+    return critic.with_priors(critic.q_net(at(inputs, rows)), inputs, rows)
 
 
 @dataclass
@@ -54,37 +55,25 @@ class Cautious(Greedy):
     """With no new data a wrong guess is never corrected, so the choice avoids actions that are disputed or rare."""
 
     behaviour: BehaviourModel
-    #: The share of the doubt about a rare action that it loses
+    #: The share of the uncertainty about a rare action that it loses
     caution: float
 
     def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
         learned = critic.q_net(states)
-        values = learned + critic.prior_values(states)
+        values = learned.add(critic.prior(states), alpha=critic.prior_size)
         mean = values.mean(0)
         # Outputs of different dimensions may be off by amounts that cancel, so only the spread of whole Q-values counts.
         penalty = spread(self.encoding.alternatives(values, mean)).mul_(self.encoding.dimensions)
         if self.caution:
-            penalty.add_(self.behaviour.doubt(states, values), alpha=self.caution)
+            penalty.add_(self.behaviour.uncertainty(states, values), alpha=self.caution)
         # A member's own choice overestimates, and that of the mean underestimates. A mix has a spread that covers both.
         learned[1::2] = mean
         return self.encoding.value(own(values, rows), self._best(own(learned - penalty, rows), rows))
 
 
 @dataclass
-class FixedPolicy:
-    """The values are those of a given policy, as in fitted Q evaluation."""
-
-    #: (n, dimensions), what it does at the next states
-    actions: Tensor
-
-    def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
-        inputs, directions = critic.encoding.encode(states, self.actions)
-        return _own_outputs(critic, inputs, rows).mul_(at(directions, rows)).sum(2)
-
-
-@dataclass
 class ActorPolicy:
-    """The values are those of an actor, with noise on its actions so that a narrow peak of the critic is worth little."""
+    """The values are those of an actor, with noise on its actions."""
 
     #: From (n, features) to (n, dimensions) in [-1, 1]
     actor: Callable[[Tensor], Tensor]
@@ -93,16 +82,4 @@ class ActorPolicy:
     def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
         actions = self.actor(states)
         actions = actions.add(th.randn_like(actions), alpha=self.noise).clamp_(-1, 1)
-        return FixedPolicy(actions).next_values(critic, states, rows)
-
-
-@dataclass
-class Bounded:
-    """Another rule's values, kept within what the rewards can add up to."""
-
-    rule: Rule
-    low: float
-    high: float
-
-    def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
-        return self.rule.next_values(critic, states, rows).clamp_(self.low, self.high)
+        return _own_outputs(critic, critic.encoding.encode(states, actions)[0], rows).squeeze(2)

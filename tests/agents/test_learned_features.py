@@ -2,16 +2,15 @@
 
 import copy
 
-import numpy as np
 import pytest
 import torch as th
 
-from sb3_coherent_lktd.critic.calibration import observe
-from sb3_coherent_lktd.critic.network import at
-from sb3_coherent_lktd.critic.perceptrons import Perceptrons
+from sb3_coherent_lktd.agents.members import at
+from sb3_coherent_lktd.agents.perceptrons import Perceptrons
+from sb3_coherent_lktd.agents.update import update
 from tests.agents.helpers import make
-from tests.critic.test_equations import one_member
-from tests.critic.test_frozen import LEARNED
+from tests.agents.test_equations import one_member
+from tests.agents.test_frozen import LEARNED
 
 
 def advantages(outputs, factor):
@@ -28,17 +27,17 @@ def test_hidden_layers_see_wider_gaps_and_the_last_layer_narrower_ones():
         th.testing.assert_close(left.mT @ right, expected)
 
 
-def test_the_features_get_the_gradient_of_the_advantages_through_their_centring():
+def test_the_features_get_the_gradient_of_the_advantages_through_their_centring(monkeypatch):
     model = make(**LEARNED).learn(60)
-    learner, network = model.policy.learner, model.q_net
-    network.gap_factor, before = 3.0, copy.deepcopy(learner.moving.q_net)
-    inputs, directions = th.randn(8, 7 + 3, requires_grad=True), th.eye(3)[th.randint(3, (8,))]
-    share = learner.deal(np.arange(8))
-    errors = learner.update(network, inputs, directions, th.randn(share.rows.shape), share).errors
-    rows, loss = at(inputs - inputs.mean(0) + inputs.mean(0).detach(), share.rows)[..., :7], 0
+    trainer, batch, moving = model._trainer(), model._sample_batch(8), model.policy.learner.moving
+    monkeypatch.setattr(type(trainer), "gap_factor", 3.0)
+    before, inputs = copy.deepcopy(moving.q_net), th.randn(8, 7, requires_grad=True)
+    monkeypatch.setattr(moving, "learned_inputs", lambda _: inputs)
+    (encoded, errors), share = update(trainer, batch, 10), trainer.share(batch)
+    rows, loss = at(inputs - inputs.mean(0) + inputs.mean(0).detach(), share.rows), 0
     for member, own in enumerate(rows):
         outputs = one_member([[part[member] for part in layer] for layer in before.layers()], own)
-        loss -= (advantages(outputs, 3) * directions[share.rows[member]]).sum(1) @ errors[member] / errors.numel()
+        loss -= (advantages(outputs, 3) * encoded.directions[share.rows[member]]).sum(1) @ errors[member] / errors.numel()
     assert inputs.grad.any()
     th.testing.assert_close(inputs.grad, th.autograd.grad(loss, inputs)[0])
 
@@ -55,6 +54,5 @@ def test_the_features_get_the_gradient_of_the_advantages_through_their_centring(
 )
 def test_the_gaps_and_the_steps_grow_with_the_horizon(kwargs, gamma, offline, factor, steps):
     model = make(gamma=gamma, **kwargs).learn(60)
-    batch, model._is_offline, model.q_net.units.rewards.end = model._sample_batch(8), offline, 0.0
-    observe(model.q_net, model.policy.learner.moving, batch._replace(ends=np.zeros(8, bool)), gamma, offline)
-    assert model.q_net.gap_factor == pytest.approx(factor) and model._default_steps() == steps
+    model._is_offline, model.q_net.returns.moments.end = offline, 0.0
+    assert model._trainer().gap_factor == pytest.approx(factor) and {*model._trainer().steps()} == steps

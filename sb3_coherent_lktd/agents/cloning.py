@@ -6,20 +6,27 @@ from collections.abc import Callable
 import torch as th
 from torch import Tensor
 
-from sb3_coherent_lktd.critic.perceptrons import Perceptrons
+from sb3_coherent_lktd.agents.config import CloningConfig
+from sb3_coherent_lktd.agents.perceptrons import Perceptrons
 
 #: From (n, outputs) and the targets of those rows to the mean loss
 Loss = Callable[[Tensor, Tensor], Tensor]
 
-#: Adam's first step size needs no tuning, as the inputs and the hidden layers are normalized.
-STEP_SIZE, BATCH_SIZE = 5e-3, 256
 #: One row in so many is held out, and so many steps lie between two looks at those.
 HELD_OUT, _CHECK_INTERVAL = 8, 25
 
 
 @th.inference_mode(False)
 @th.enable_grad()
-def fit(network: Perceptrons, inputs: Tensor, targets: Tensor, loss: Loss, steps: int, is_noisy: bool = False) -> None:
+def fit(
+    network: Perceptrons,
+    inputs: Tensor,
+    targets: Tensor,
+    loss: Loss,
+    steps: int,
+    config: CloningConfig,
+    is_noisy: bool = False,
+) -> None:
     """Descend from the present weights, with a step size that falls to 0.
 
     :param is_noisy: Whether to end with the weights that did best on held-out rows. A log's random actions would be memorized.
@@ -33,9 +40,9 @@ def fit(network: Perceptrons, inputs: Tensor, targets: Tensor, loss: Loss, steps
             with th.no_grad():
                 if (misfit := loss(network(inputs[::HELD_OUT])[0], targets[::HELD_OUT]).item()) < best:
                     best, kept = misfit, [weight.clone() for weight in weights]
-        batch = rows[th.randint(len(rows), (BATCH_SIZE,))]
+        batch = rows[th.randint(len(rows), (config.cloning_batch_size,))]
         loss(network(inputs[batch])[0], targets[batch]).backward()
-        optimizer.param_groups[0]["lr"] = STEP_SIZE * (1 - step / steps)
+        optimizer.param_groups[0]["lr"] = config.cloning_step_size * (1 - step / steps)
         optimizer.step()
         optimizer.zero_grad()
     with th.no_grad():

@@ -44,12 +44,6 @@ class Prior(nn.Module):
         weights = self.weights
         return (self.features(inputs) @ weights.flatten(1)).view(-1, *weights.shape[1:]).transpose(0, 1)
 
-    def gradient(self, inputs: Tensor, mixture: Tensor) -> Tensor:
-        """Return the first output's gradient in those of (n, inputs) within reach, summed with (members, n) weights."""
-        inputs = inputs.clamp(-_REACH, _REACH)
-        linear, random = (mixture.T @ self.weights[..., 0].T).tensor_split([inputs.shape[1]], 1)
-        return linear.addmm(random * (th.addmm(self.thresholds, inputs, self.projection) > 0), self.projection.T)
-
     def rotate(self) -> None:
         """Give each member its neighbour's function. Only the beliefs about what is untried change."""
         self.weights.copy_(self.weights.roll(1, 1))

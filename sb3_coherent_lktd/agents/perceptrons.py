@@ -59,7 +59,7 @@ class Perceptrons(nn.Module):
         if self.activation.state_dict():
             checks.refuse("activation_fn", activation_fn, "without weights of its own")
         for index, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
-            weight_std, bias_std = (math.sqrt(2 / inputs), 0.1) if index else (1.0, 0.5)  # The inputs have length 1.
+            weight_std, bias_std = (math.sqrt(2 / inputs), 0.1) if index else (1.0, 0.5)  # The inputs' length is near 1.
             if index == self.depth - 1:
                 weight_std, bias_std = output_size * weight_std, 0.0
             self.register_parameter(f"weight{index}", nn.Parameter(weight_std * th.randn(members, outputs, inputs)))

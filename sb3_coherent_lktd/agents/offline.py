@@ -1,0 +1,105 @@
+"""How each agent learns from a log: the same update with another rule for the targets, and then a safe policy."""
+
+from typing import Protocol
+
+import torch as th
+from torch import Tensor
+
+from sb3_coherent_lktd.agents import cloning, safe_actor
+from sb3_coherent_lktd.agents.batches import Encoded
+from sb3_coherent_lktd.agents.ddpg_policies import CoherentDDPGPolicy
+from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNPolicy
+from sb3_coherent_lktd.agents.online import DDPGTrainer, DQNTrainer, next_masks
+from sb3_coherent_lktd.agents.targets import ActorPolicy, Cautious, Rule
+from sb3_coherent_lktd.common.replay import Batch
+from sb3_coherent_lktd.common.returns import horizon
+
+
+class LogTrainer(Protocol):
+    """What a trainer for a log does beside the update."""
+
+    def fit(self, states: Tensor, actions: Tensor, some: Tensor, steps: int) -> None:
+        """Fit the model of the behaviour to the log's actions, and the safe policy at some of its states."""
+
+    def usual_actions(self, states: Tensor) -> Tensor:
+        """Return what the log's behaviour most likely does at (n, features), as a buffer holds actions."""
+
+    def clone_behaviour(self) -> None:
+        """Make the policy the model of the behaviour."""
+
+
+class OfflineDQNTrainer(DQNTrainer):
+    """:param is_safe: Whether the model knows only logs, so that the safe policy is its policy."""
+
+    gap_factor = 1.0
+
+    def __init__(self, policy: CoherentDQNPolicy, gamma: float, is_safe: bool) -> None:
+        super().__init__(policy, gamma)
+        self.behaviour, self.is_safe, self.recent_share = policy.q_net.ensure_behaviour(), is_safe, 0.0
+
+    def steps(self) -> list[int]:
+        """Longer returns would be those of the log's behaviour, which may be far from the best."""
+        return [1]
+
+    def rule(self, batch: Batch) -> Rule:
+        # Use the plain discount, since bootstrapped errors carry on past a truncation.
+        config, steps = self.policy.config, horizon(self.critic.returns.moments.discount)
+        caution = config.caution * max(steps - config.horizon_per_step, 0)
+        return Cautious(self.policy.q_net.encoding, next_masks(batch), self.behaviour, caution)
+
+    def condition_priors(self, batch: Encoded) -> None:
+        self.critic.prior.condition(batch.inputs, batch.directions, self.policy.config.offline_prior_damping)
+
+    def fit(self, states: Tensor, actions: Tensor, some: Tensor, steps: int) -> None:
+        self.behaviour.learn(states, actions.long(), steps)
+        if self.is_safe:
+            self.behaviour.advise(states[some], actions.long(), self.critic.outputs, steps)
+
+    def usual_actions(self, states: Tensor) -> Tensor:
+        return self.behaviour.encoding.best(self.behaviour.logits(states)[0])
+
+    def clone_behaviour(self) -> None:
+        self.behaviour.advice.load_state_dict(self.behaviour.logits.state_dict())
+
+
+class OfflineDDPGTrainer(DDPGTrainer):
+    """The more variety the log has, the more the targets value the actor in place of the log's behaviour.
+
+    :param is_safe: Whether the model knows only logs, so that its actor is the safe policy, and does not climb freely.
+    """
+
+    def __init__(self, policy: CoherentDDPGPolicy, gamma: float, is_safe: bool) -> None:
+        super().__init__(policy, gamma)
+        self.behaviour, self.is_safe, self.recent_share = policy.ensure_behaviour(), is_safe, 0.0
+        self.actor = None if is_safe else self.actor
+
+    def steps(self) -> list[int]:
+        longest = self.policy.config.behaviour_steps
+        return [round(longest - self.policy.log_variety * (longest - 1))]
+
+    def rule(self, batch: Batch) -> Rule:
+        def actions(states: Tensor) -> Tensor:
+            return self.usual_actions(states).lerp_(self.policy.actor_learner.target_actions(states), self.policy.log_variety)
+
+        return ActorPolicy(actions, self.policy.config.target_noise)
+
+    def condition_priors(self, batch: Encoded) -> None:
+        self.critic.prior.condition(batch.inputs, batch.directions, self.policy.config.offline_prior_damping)
+
+    def fit(self, states: Tensor, actions: Tensor, some: Tensor, steps: int) -> None:
+        policy, config = self.policy, self.policy.config
+        cloning.fit(self.behaviour, states, actions, safe_actor.squared_error, steps, config, is_noisy=True)
+        policy.log_variety = 1.0
+        if self.is_safe:
+            stds, parts = safe_actor.scatter(self.behaviour, states, actions), states[some].split(1024)
+            policy.log_variety = safe_actor.variety(stds)
+            safe = [safe_actor.safe_actions(self.critic, part, self.usual_actions(part), stds, config) for part in parts]
+            cloning.fit(policy.actor.network, states[some], th.cat(safe), safe_actor.squared_error, steps, config)
+            policy.actor_learner.restart(policy.actor)
+
+    def usual_actions(self, states: Tensor) -> Tensor:
+        return self.behaviour(states)[0].tanh()
+
+    def clone_behaviour(self) -> None:
+        self.policy.actor.network.load_state_dict(self.behaviour.state_dict())
+        self.policy.actor_learner.restart(self.policy.actor)

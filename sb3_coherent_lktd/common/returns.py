@@ -1,0 +1,84 @@
+"""The horizon, and the level, size and range of the discounted returns that some transitions imply."""
+
+import math
+from dataclasses import astuple, dataclass
+
+import numpy as np
+import torch as th
+from torch import Tensor, nn
+
+from sb3_coherent_lktd.common.normalization import weight_of_newest
+
+#: The most steps that a return is taken to span, where nothing discounts or ends it
+MAX_HORIZON = 1000
+#: The least size of the returns, as a share of their mean. float32 still tells a thousand values apart in such a span.
+_RESOLUTION = 1e-4
+
+
+def horizon(discount: float) -> float:
+    return 1 / max(1 - discount, 1 / MAX_HORIZON)
+
+
+def return_range(rewards: np.ndarray, discounts: np.ndarray) -> tuple[float, float]:
+    """Return the least and the greatest return of any sequence of these transitions.
+
+    Each is reached by repeating one transition for ever. They may be infinite if nothing is discounted.
+    """
+    with np.errstate(divide="ignore", invalid="ignore"):
+        returns = np.where(rewards == 0, 0.0, rewards / (1 - discounts))
+    return float(returns.min()), float(returns.max())
+
+
+@dataclass
+class Moments:
+    """Running means and extremes over the transitions that were replayed."""
+
+    batches: float = 0
+    reward: float = 0.0
+    discount: float = 0.0
+    #: The share of the transitions at which an episode ends, for any reason
+    end: float = 0.0
+    #: The variance that each step adds to a return
+    variance: float = 0.0
+    low: float = math.inf
+    high: float = -math.inf
+    #: The level of the values, and how far they lie from it. A network's output is their difference over a share of the size.
+    mean: float = 0.0
+    size: float = 1.0
+
+
+class ReturnStatistics(nn.Module):
+    """Follows the level and the size of the returns, so that neither a shift nor a scale of the rewards reaches a network."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.moments = Moments()
+
+    def get_extra_state(self) -> Tensor:
+        return th.tensor(astuple(self.moments), dtype=th.float32)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.moments = Moments(*state.tolist())
+
+    def follow(self, rewards: np.ndarray, discounts: np.ndarray, ends: np.ndarray, centre: bool) -> None:
+        """Mix a batch into the moments.
+
+        :param centre: Whether to measure the values from their mean, and not from 0.
+        """
+        moments, count = self.moments, len(rewards)
+        moments.batches += 1
+        weight = weight_of_newest(moments.batches, 1e-4)
+        moments.reward += weight * (float(rewards.sum(dtype=float)) / count - moments.reward)
+        moments.discount += weight * (float(discounts.sum(dtype=float)) / count - moments.discount)
+        moments.end += weight * (np.count_nonzero(ends) / count - moments.end)
+        steps = horizon(moments.discount)
+        mean = moments.reward * steps * centre
+        # These are the TD errors of a critic that predicts the mean everywhere. One at an episode's end comes once, and any
+        # other may last for the whole horizon, since successive rewards are much alike.
+        errors = rewards - (1 - discounts) * mean
+        moments.variance += weight * (float(errors**2 @ np.where(discounts > 0, steps, 1.0)) / count - moments.variance)
+        size = max(math.sqrt(moments.variance * steps), _RESOLUTION * abs(mean))
+        low, high = return_range(rewards, discounts)
+        moments.low, moments.high = min(moments.low, low), max(moments.high, high)
+        # They are rounded as a saved file has them, so that a loaded model gives exactly the same values.
+        moments.mean, moments.size = float(np.float32(mean)), float(np.float32(size)) or 1.0

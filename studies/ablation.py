@@ -1,0 +1,85 @@
+"""Take each rule out of an agent in turn, and see what its first steps of learning lose. It needs the `dmc` extra.
+
+python -m studies.ablation   # runs what results/ablation.jsonl lacks, and writes ablation.md
+"""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+
+from sb3_coherent_lktd import CoherentDDPG, CoherentDQN, envs
+from studies.measuring import Measurement, table
+from studies.training import learning_curve, make_task
+
+DEFAULTS = "The defaults"
+#: For each arm, the constructor's arguments
+DQN_ARMS: dict[str, dict[str, Any]] = {
+    DEFAULTS: {},
+    "No priors": {"prior_scale": 0},
+    "No rotation of the priors": {"config": {"prior_rotation": 0}},
+    "No bootstrap": {"config": {"bootstrap": False}},
+    "One-step targets": {"n_steps": 1},
+    "A fixed gain": {"config": {"gain_rate": 0}},
+    "No dither": {"config": {"dither": 0}},
+}
+DDPG_ARMS: dict[str, dict[str, Any]] = {
+    DEFAULTS: {},
+    "No bold episodes": {"config": {"bold_episodes": 0}},
+    "Features of length 1": {"config": {"state_scale": 1}},
+    "The critics' damping for the actor": {"config": {"actor_damping": 0.04, "actor_gain": 0.18, "min_trace": 1e-6}},
+}
+#: For each task, the steps of a run
+DQN_TASKS = {"CartPole-v1": 4000, "MountainCar-v0": 6000, "Acrobot-v1": 4000}
+DDPG_TASKS = {"MountainCarContinuous-v0": 6000, "cheetah-run": 9000, "walker-walk": 9000}
+SEA_SIZE, SEA_EPISODES = 12, 300
+SEEDS = [811, 812]
+
+
+def _score(cls: type[CoherentDQN | CoherentDDPG], arguments: dict[str, Any], task: str, steps: int, seed: int) -> float:
+    """Return the mean of the evaluations after a half, three quarters and all of a run."""
+    model = cls("MlpPolicy", make_task(task), seed=seed, device="cpu", **arguments)
+    curve = learning_curve(model, task, seed, {steps * quarters // 4: 2 for quarters in (2, 3, 4)})
+    return float(np.mean([point["return"] for point in curve]))
+
+
+def dqn(arm: str, task: str, seed: int) -> dict[str, float]:
+    if task in DQN_TASKS:
+        return {"score": _score(CoherentDQN, DQN_ARMS[arm], task, DQN_TASKS[task], seed)}
+    env = gym.make(envs.DEEP_SEA_ID, size=SEA_SIZE, mapping_seed=seed)
+    model = CoherentDQN("MlpPolicy", env, train_freq=1, seed=seed, device="cpu", **DQN_ARMS[arm])
+    model.learn(SEA_EPISODES * SEA_SIZE, lambda *_: sum(list(model.ep_success_buffer)[-20:]) < 16)
+    return {"score": model.num_timesteps // SEA_SIZE}
+
+
+def ddpg(arm: str, task: str, seed: int) -> dict[str, float]:
+    return {"score": _score(CoherentDDPG, DDPG_ARMS[arm], task, DDPG_TASKS[task], seed)}
+
+
+def _table(runs: pd.DataFrame) -> str:
+    cells = runs.groupby(["arm", "task"], sort=False)["score"].agg(lambda scores: ", ".join(f"{each:.0f}" for each in scores))
+    return table(cells.unstack().loc[runs["arm"].unique(), runs["task"].unique()])
+
+
+def report(study: Measurement) -> str:
+    lengths = ", ".join(f"{steps:,} on {task}" for task, steps in (DQN_TASKS | DDPG_TASKS).items())
+    return (
+        f"# Ablations\n\nFrom `python -m studies.ablation`. A cell has one score for each of the seeds {SEEDS}: the mean return "
+        f"of two episodes each after a half, three quarters and all of a run. The steps of a run are {lengths}. For DeepSea "
+        f"{SEA_SIZE} the score is the episodes until 16 of the last 20 find the goal, and a run gives up at {SEA_EPISODES}.\n\n"
+        f"## CoherentDQN\n\n{_table(study.frame(dqn))}\n\n## CoherentDDPG\n\n{_table(study.frame(ddpg))}\n"
+    )
+
+
+CASES = [
+    (measure, {"arm": arm, "task": task, "seed": seed})
+    for seed in SEEDS
+    for measure, arms, tasks in [(dqn, DQN_ARMS, [*DQN_TASKS, f"DeepSea {SEA_SIZE}"]), (ddpg, DDPG_ARMS, DDPG_TASKS)]
+    for arm in arms
+    for task in tasks
+]
+STUDY = Measurement("ablation", CASES, report)
+
+if __name__ == "__main__":
+    STUDY.main(__doc__)
