@@ -30,9 +30,9 @@ from sb3_coherent_lktd.lktd.optimizer import LKTD
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
 from sb3_coherent_lktd.lktd.sarsa import LKTDSARSA
 from sb3_coherent_lktd.offline.evaluation import PolicyValue, evaluate_offline
-from sb3_coherent_lktd.offline.table import read_log
 from sb3_coherent_lktd.posterior.callback import QEnsembleCallback
 from sb3_coherent_lktd.posterior.summary import PosteriorWarning, QPosterior
+from sb3_coherent_lktd.tables.reading import read_log
 from sb3_coherent_lktd.zoo.registration import register
 
 __version__ = "0.1.0"

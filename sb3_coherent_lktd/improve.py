@@ -1,6 +1,6 @@
 """From a table of past decisions to a policy, and a report on what it gains.
 
-python -m sb3_coherent_lktd.improve plant.csv --actions valve --rewards profit --episode batch --out advice
+python -m sb3_coherent_lktd.improve plant.csv --actions valve --rewards profit --observations load --episode batch --out advice
 """
 
 import argparse
@@ -19,12 +19,12 @@ from sb3_coherent_lktd.offline.report import Report, figure
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m sb3_coherent_lktd.improve", description=__doc__.partition("\n")[0])
-    parser.add_argument("table", type=Path, help="a CSV or a Parquet file, with a row for each decision")
+    parser.add_argument("table", type=Path, help="a CSV, an Excel or a Parquet file, with a row for each decision")
     for name, meaning in [
         ("actions", "what was decided"),
         ("rewards", "what each decision earned"),
         ("costs", "what each decision cost"),
-        ("observations", "what was known before it (default: every other column)"),
+        ("observations", "what was known before it, and nothing that was filled in afterwards"),
         ("episode", "which rows belong together (default: all)"),
     ]:
         parser.add_argument(
@@ -32,15 +32,28 @@ def _parser() -> argparse.ArgumentParser:
         )
     parser.add_argument("--time", metavar="COLUMN", help="the order of an episode's rows (default: the table's)")
     parser.add_argument("--terminations", metavar="COLUMN", help="whether the episode really ends with this row")
+    parser.add_argument("--last-row", choices=["ends", "continues"], help="whether episodes really end with their last rows")
+    parser.add_argument(
+        "--blank", nargs="+", action="extend", metavar="COLUMN=VALUE", help="what an empty cell means (no value: not recorded)"
+    )
     parser.add_argument("--gamma", default="0.95", help="the discount for each step (default: 0.95, about 20 steps ahead)")
     parser.add_argument("--seed", default="0")
     parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="for policy.zip and report.html")
     return parser
 
 
+def _meanings(pairs: Sequence[str]) -> dict[str, str | None]:
+    for pair in pairs:
+        if "=" not in pair:
+            checks.refuse("--blank", pair, "a column and a value, as in dose=0")
+    return {name: value or None for name, _, value in (pair.rpartition("=") for pair in pairs)}
+
+
 def _run(args: argparse.Namespace) -> None:
     gamma, seed = checks.fraction("--gamma", args.gamma), checks.whole("--seed", args.seed)
-    log = read_log(**{name: getattr(args, name) for name in inspect.signature(read_log).parameters})
+    roles = {name: getattr(args, name) for name in inspect.signature(read_log).parameters}
+    roles["blank"] = _meanings(args.blank or ())
+    log = read_log(**roles)
     if gamma == 1 and not log.terminations.any():
         checks.refuse("--gamma", gamma, "below 1, as no episode in the table really ends")
     print(f"Read {len(log):,} decisions. The observations are {checks.listed(item.name for item in log.schema.observations)}")

@@ -22,11 +22,12 @@ from sb3_coherent_lktd.critic.settings import MemberSettings
 from sb3_coherent_lktd.critic.targets import Bounded, Rule, td_targets
 from sb3_coherent_lktd.lstd import encoding
 from sb3_coherent_lktd.lstd.steps import in_chunks
-from sb3_coherent_lktd.offline import advice, sources
-from sb3_coherent_lktd.offline.table_files import Table
+from sb3_coherent_lktd.offline import building, sources
 from sb3_coherent_lktd.offline.training import OfflineAlgorithm
 from sb3_coherent_lktd.posterior.critics import Critic
 from sb3_coherent_lktd.posterior.intervals import Intervals, read_buffer
+from sb3_coherent_lktd.tables import advice
+from sb3_coherent_lktd.tables.files import Table
 
 SelfMember = TypeVar("SelfMember", bound="MemberAlgorithm")
 
@@ -198,7 +199,7 @@ class MemberAlgorithm(OfflineAlgorithm):
             mapping of arrays.
         :param kwargs: The constructor's arguments. There is no random warm-up unless ``learning_starts`` is given.
         """
-        return advice.from_transitions(cls, data, policy, observation_space, action_space, **kwargs)
+        return building.from_transitions(cls, data, policy, observation_space, action_space, **kwargs)
 
     @property
     def _knows_only_logs(self) -> bool:

@@ -12,7 +12,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_coherent_lktd.common import checks, choices, replay
 from sb3_coherent_lktd.offline import columns, sources
 from sb3_coherent_lktd.offline.resets import reset_rows, shifted_rows
-from sb3_coherent_lktd.offline.schema import Schema
+from sb3_coherent_lktd.tables.schema import Schema
 
 #: A log counts as shuffled if more than this share of its unflagged rows do not lead to the next one.
 _SHUFFLED = 0.25

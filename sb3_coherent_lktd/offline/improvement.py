@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from sb3_coherent_lktd.offline.evaluation import MIN_EPISODES, PolicyValue, evaluate_offline
-from sb3_coherent_lktd.offline.table import Log
 from sb3_coherent_lktd.posterior.summary import PosteriorWarning
+from sb3_coherent_lktd.tables.log import Log
 
 #: One episode in so many is held out. A log with few is cut into so many stretches.
 HELD_OUT, STRETCHES = 3, 30

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from sb3_coherent_lktd.offline.evaluation import TOLERATED, PolicyValue
 from sb3_coherent_lktd.offline.improvement import Improvement
-from sb3_coherent_lktd.offline.schema import Column
+from sb3_coherent_lktd.tables.schema import Column
 
 #: The ranges that a column of numbers is cut into, and the most groups, actions and options that are shown
 RANGES, MAX_GROUPS, MAX_ACTIONS, MAX_OPTIONS = 8, 12, 3, 10
@@ -32,7 +32,7 @@ def groups_of(rows: pd.DataFrame, column: Column) -> pd.Categorical:
     values = pd.Series(column.read(rows))
     if column.values is not None:
         common = values.value_counts().index[:MAX_GROUPS].sort_values()
-        codes, names = common.get_indexer(values), [str(column.values[place]) for place in common]
+        codes, names = common.get_indexer(values), [str(column.values[int(place)]) for place in common]
         return pd.Categorical.from_codes(codes % (len(names) + 1), [*names, " (others)"]).remove_unused_categories()
     codes = pd.factorize(values if values.nunique() <= MAX_GROUPS else pd.qcut(values, RANGES, duplicates="drop"), sort=True)[
         0
@@ -70,11 +70,12 @@ class Report:
         self.groups, self.thin = grouped[self.by], [*self._thin(grouped)]
 
     def _hashable(self) -> list[Column]:
-        return [Column(name, values and tuple(values)) for name, values, _ in self.schema.actions[:MAX_ACTIONS]]
+        return [Column(name, values and tuple(values)) for name, values, *_ in self.schema.actions[:MAX_ACTIONS]]
 
     @staticmethod
     def _spread(table: pd.DataFrame, column: Column) -> pd.DataFrame:
         found = column.read(table)
+        found = found if column.values is None else found.astype(int)
         return pd.DataFrame(found if column.values is None else np.eye(len(column.values), dtype=np.float32)[found])
 
     def _thin(self, grouped: dict[str, pd.Categorical]) -> Any:

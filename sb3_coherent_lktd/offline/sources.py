@@ -1,5 +1,6 @@
 """Bring each form of logged data to one: named arrays, with a row for each transition."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Mapping
@@ -13,9 +14,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import load_from_pkl
 
 from sb3_coherent_lktd.common import checks, replay
-from sb3_coherent_lktd.offline import cells
-from sb3_coherent_lktd.offline.schema import Column, Schema
-from sb3_coherent_lktd.offline.table import Log
+from sb3_coherent_lktd.tables import cells, files
+from sb3_coherent_lktd.tables.log import Log
+from sb3_coherent_lktd.tables.schema import Column, Schema
 
 #: What `read_log` returns, an SB3 replay buffer or the path of a saved one, a Minari dataset, or a mapping of arrays
 Data = Any
@@ -23,6 +24,7 @@ Data = Any
 REQUIRED = ("observations", "actions", "rewards", "next_observations", "terminations")
 OPTIONAL = ("truncations", "action_masks", "next_action_masks")
 _D4RL = {"terminals": "terminations", "timeouts": "truncations"}
+_TABLES = ".csv", ".tsv", *files.WORKBOOKS, *files.PARQUET
 _REMEDY = "Pass fewer transitions"
 
 
@@ -48,12 +50,12 @@ def read(
     :param is_box: Whether a table's actions are a range, even if they are numbers with few values.
     """
     if isinstance(data, Log):
-        schema = Schema(schema.observations, schema.actions or data.schema.actions) if schema else data.schema
+        schema = dataclasses.replace(schema, actions=schema.actions or data.schema.actions) if schema else data.schema
         schema = schema.with_ranges() if is_box else schema
         check_size(len(data.table), schema.observation_space, max_storage_mb)
-        return Source(data.arrays(schema), schema.observation_space, schema.action_space, schema=schema)
+        return Source(data.with_schema(schema).arrays(), schema.observation_space, schema.action_space, schema=schema)
     is_path = isinstance(data, str | os.PathLike)
-    if isinstance(data, pd.DataFrame) or (is_path and Path(data).suffix.lower() in (".csv", ".tsv", ".parquet")):
+    if isinstance(data, pd.DataFrame) or (is_path and Path(data).suffix.lower() in _TABLES):
         raise ValueError("`data` is a table. Pass it through `read_log`, which says what its columns mean.")
     if is_path:
         if Path(data).suffix == ".npz":

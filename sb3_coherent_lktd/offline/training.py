@@ -21,8 +21,8 @@ from sb3_coherent_lktd.common import checks, saving
 from sb3_coherent_lktd.common.calls import evaluating, keeping_grad_mode
 from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm, deal_out
 from sb3_coherent_lktd.offline import dataset, sources
-from sb3_coherent_lktd.offline.schema import Schema
 from sb3_coherent_lktd.posterior.critics import BoxCritic, ChoiceCritic
+from sb3_coherent_lktd.tables.schema import Schema
 
 SelfOffline = TypeVar("SelfOffline", bound="OfflineAlgorithm")
 

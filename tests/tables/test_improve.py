@@ -23,6 +23,7 @@ def test_the_command_shows_a_gain_and_keeps_text_as_text(tmp_path, capsys):
     table = shop_table(45, 60).replace("large", NASTY).rename(columns={"stock": NASTY})
     table.to_csv(tmp_path / "shop.csv", index=False)
     roles = ["--actions", "order", "--rewards", "profit", "--episode", "store", "--time", "day", "--gamma", "0.8"]
+    roles += ["--observations", "place", NASTY]
     main([str(tmp_path / "shop.csv"), *roles, "--out", str(tmp_path / "advice")])
     page, gain = (
         (tmp_path / "advice/report.html").read_text("utf-8"),
@@ -37,7 +38,9 @@ def test_where_actions_do_not_matter_the_logs_controller_is_kept():
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"heat": rng.normal(size=600), "cost": rng.normal(5, size=600)})
     table["valve"] = 50 + 10 * table["heat"] + rng.normal(0, 3, 600)
-    result = improvement.improve(CoherentDDPG, read_log(table, actions="valve", costs="cost"), 0.5, 0, print)
+    result = improvement.improve(
+        CoherentDDPG, read_log(table, actions="valve", costs="cost", observations="heat"), 0.5, 0, print
+    )
     assert result.is_withheld and result.model.predict_table(table)["as_logged"].all()
     report = Report(result)
     assert "No gain is shown" in report.html("plant", "cost saved")
@@ -46,7 +49,7 @@ def test_where_actions_do_not_matter_the_logs_controller_is_kept():
 
 
 def test_no_episode_is_both_learned_from_and_held_out():
-    log = read_log(shop_table(12, 20), actions="order", rewards="profit", episode="store", time="day")
+    log = read_log(shop_table(12, 20), actions="order", rewards="profit", observations="stock", episode="store", time="day")
     first, second = improvement.split(log, 0)
     assert not {*first.episodes} & {*second.episodes} and (len(first), len(second)) == (8 * 19, 4 * 19)
 

@@ -1,3 +1,4 @@
+import decimal
 import io
 
 import numpy as np
@@ -17,7 +18,8 @@ b,2024-01-14,NA,4,open,5,yes
 a,2024-01-13,NA,3,,,
 """
 ROLES = {"actions": "valve", "rewards": "profit", "episode": "batch", "time": "stamp", "terminations": "done"}
-SHOP = {"actions": "order", "rewards": "profit", "episode": "store", "time": "day"}
+ROLES["observations"] = ["grade", "heat"]
+SHOP = {"actions": "order", "rewards": "profit", "observations": ["place", "stock"], "episode": "store", "time": "day"}
 
 
 def read(text, folder, encoding="utf-8", **roles):
@@ -53,6 +55,9 @@ SAVED = {
     "day first": CLEAN.replace("2024-01-", "").replace(",N", "/01/2024,N"),
     "month first": CLEAN.replace("2024-01-", "1/").replace(",N", "/24 3:05 PM,N"),
     "capitals": CLEAN.replace("valve,profit", "Valve,PROFIT"),
+    "spellings": CLEAN.replace("open,5", "Open.,5").replace("shut,3", " SHUT,3"),
+    "currency": CLEAN.replace("3.25", "$3.25").replace("-1000.5", '"($1,000.50)"').replace("-2", "-$2"),
+    "old Mac": CLEAN.replace("\n", "\r"),
     "flags": CLEAN.replace("no\n", "FALSE\n").replace("yes", "TRUE"),
 }
 
@@ -72,16 +77,30 @@ def test_dataframes_and_parquet(tmp_path):
     ("text", "roles", "message"),
     [
         (CLEAN, {"rewards": "Profits"}, "no column `Profits`. The nearest is `profit`"),
-        (CLEAN.replace("3.25", "n/a"), {}, "`profit` in line 2 is 'n/a'"),
-        ("Title\n" + CLEAN.replace("-2", ""), {}, "`heat` in line 4 is empty"),
+        (CLEAN.replace("3.25", "lots"), {}, "`profit` in line 2 is 'lots'"),
+        ("Title\n" + CLEAN.replace("2024-01-02", ""), {}, "`stamp` in line 4 is empty"),
+        (CLEAN.replace("None,1200", '"two\nmore\nlines",1200').replace("-2", "x"), {}, "`heat` in line 5 is 'x'"),
+        (CLEAN.replace("3.25", "$3.25").replace(",5,", ",€5,"), {}, "`profit` in line 5.*written with"),
+        (CLEAN.replace("1200.5", "40%"), {}, "`heat` in line 3.*written with %"),
+        (CLEAN.replace("None,1,", '"None,1,'), {}, "no table"),
         (CLEAN.replace("-2", "2 kW"), {}, "`heat` in line 3 is '2 kW'"),
         (CLEAN.replace("-2", "inf"), {}, "`heat` in line 3"),
-        (CLEAN.replace("1200.5", '"1,200"'), {}, "`heat` in line 2.*decimals"),
-        (CLEAN.replace("open,5", "Open,5"), {}, "`valve` in line 5.*capitals"),
-        (CLEAN.replace("open,5", "open.,5"), {}, "`valve` in line 5.*marks"),
+        (CLEAN.replace("1200.5", '"1,200"').replace(".", ""), {}, "`heat` in line 2.*decimals"),
+        (CLEAN.replace(".", "").replace(",", ";").replace("12005", "1.200"), {}, "`heat` in line 2.*decimals"),
         (CLEAN.replace("yes", "maybe"), {}, "`done` in line 5"),
         (CLEAN.replace("01-02", "01-01"), {}, "`stamp` in line 4.*only one"),
-        ("batch,stamp,grade,valve,profit,done\na,01/02/24,1,x,1,0\na,02/01/24,1,x,1,0", {}, "which is the day"),
+        (
+            CLEAN.replace("2024-01-1", "01/0")
+            .replace("2024-01-0", "02/0")
+            .replace(",N", "/2024,N")
+            .replace("02/02", "03/01")
+            .replace("02/01", "02/05"),
+            {},
+            "which is the day",
+        ),
+        (CLEAN, {"time": ["stamp", "batch"]}, "`time` must be one column"),
+        (CLEAN, {"last_row": "yes"}, "`last_row` must be 'ends' or 'continues'"),
+        (CLEAN, {"blank": {"hat": 0}}, "no column `hat`. The nearest is `heat`"),
         (CLEAN.replace("grade", "heat"), {}, "two columns named `heat`"),
         (CLEAN.replace("yes", "yes,7"), {}, "one cell for each column"),
         (CLEAN, {"observations": ["heat", "profit"]}, "`profit` is among the `rewards` and"),
@@ -96,9 +115,47 @@ def test_a_bad_table_is_refused_with_the_cause(text, roles, message, tmp_path):
         read(text, tmp_path, **roles)
 
 
-def test_another_encoding_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="UTF-8"):
-        read(CLEAN, tmp_path, "utf-16")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_each_of_excels_encodings_is_read(encoding, tmp_path):
+    log = read(CLEAN.replace("shut", "zu für 5€").replace("heat", "°C"), tmp_path, encoding, observations=["grade", "°C"])
+    assert_is_the_log(log)
+    assert log.schema.actions[0].values == ["open", "zu für 5€"]
+
+
+def test_a_workbook_and_a_compressed_file_are_read(tmp_path):
+    typed = frame().assign(stamp=lambda table: pd.to_datetime(table["stamp"]), profit=[3.25, 1, -1000.5, 5, None])
+    with pd.ExcelWriter(tmp_path / "log.xlsx") as book:
+        pd.DataFrame({"About": ["Plant 3"]}).to_excel(book, sheet_name="cover")
+        typed.to_excel(book, sheet_name="log", startrow=2)
+        typed.replace({"heat": {4: "hot"}}).rename(columns={"heat": "warmth"}).to_excel(book, sheet_name="bad", startrow=2)
+    frame().to_csv(tmp_path / "log.csv.gz")
+    for name in "log.xlsx", "log.csv.gz":
+        assert_is_the_log(read_log(tmp_path / name, **ROLES))
+    with pytest.raises(ValueError, match="`warmth` in row 7 is 'hot'"):
+        read_log(tmp_path / "log.xlsx", **ROLES | {"observations": "warmth"})
+    for name in "log.xlsx", "log.csv.gz":
+        (tmp_path / name).write_text(CLEAN)
+        with pytest.raises(ValueError, match="is damaged"):
+            read_log(tmp_path / name, **ROLES)
+
+
+def test_parquet_with_lists_decimals_and_partitions(tmp_path):
+    table = frame().assign(tags=[[1, 2]] * 5, heat=[decimal.Decimal(f"{heat:.3f}") for heat in frame()["heat"]])
+    table.to_parquet(tmp_path / "log.parquet")
+    table.assign(stamp=[13, 10, 9, 14, 13]).to_parquet(tmp_path / "parts", partition_cols=["stamp"])
+    table.to_parquet(tmp_path / "days.parquet", partition_cols=["stamp"])
+    for name in "log.parquet", "parts", "days.parquet":
+        assert_is_the_log(read_log(tmp_path / name, **ROLES))
+    with pytest.raises(ValueError, match="`tags` holds lists"):
+        read_log(tmp_path / "log.parquet", **ROLES | {"observations": "tags"})
+
+
+def test_observations_have_to_be_named_and_no_counter_is_offered():
+    table = shop_table(2, 15).assign(row=range(30), ticket=[f"T-{number}" for number in range(30)], **{"sold out": 0})
+    with pytest.raises(ValueError, match="Name the `observations`") as caught:
+        read_log(table, **SHOP | {"observations": None})
+    assert "observations=['place', 'stock', 'sold out']\n  --observations place stock 'sold out'\n" in str(caught.value)
+    assert read_log(table, **SHOP).schema.observation_space.shape == (3,)
 
 
 def test_the_kind_of_action_follows_from_its_columns():

@@ -1,0 +1,1 @@
+"""Tables of past decisions: reading them, measuring what a policy gains on them, and advice in their own words."""

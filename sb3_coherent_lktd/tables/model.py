@@ -1,0 +1,56 @@
+"""What the code for tables needs of an agent."""
+
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+import torch as th
+
+from sb3_coherent_lktd.posterior.critics import Critic
+from sb3_coherent_lktd.posterior.intervals import Intervals
+from sb3_coherent_lktd.tables.files import Table
+from sb3_coherent_lktd.tables.schema import Schema
+
+
+class TableModel(Protocol):
+    """``CoherentDQN`` and ``CoherentDDPG`` are such models."""
+
+    @property
+    def schema(self) -> Schema | None: ...
+
+    @property
+    def policy(self) -> Any:
+        """An SB3 policy, whose ``ensemble.inputs`` takes observations to the states of :meth:`_usual_actions`."""
+
+    @property
+    def replay_buffer(self) -> Any: ...
+
+    @property
+    def device(self) -> th.device: ...
+
+    @property
+    def _has_box_actions(self) -> bool: ...
+
+    @property
+    def _intervals(self) -> Intervals: ...
+
+    def predict(self, observation: Any, *, deterministic: bool) -> tuple[np.ndarray, Any]: ...
+
+    def predict_table(self, table: Table) -> pd.DataFrame: ...
+
+    def learn_offline(self, n_updates: int | None = None, *, progress_bar: bool = False) -> Any: ...
+
+    def save(self, path: Any) -> None: ...
+
+    def _critic(self) -> Critic | None: ...
+
+    def _usual_actions(self, states: th.Tensor) -> th.Tensor:
+        """Return what the log's behaviour most likely does, as a buffer holds actions."""
+
+    def _clone_behaviour(self) -> None:
+        """Make the policy the model of the log's behaviour."""
+
+
+def stored_actions(model: TableModel, actions: np.ndarray) -> np.ndarray:
+    """Return (n, dimensions) actions as a buffer holds them."""
+    return model.policy.scale_action(actions) if model._has_box_actions else actions

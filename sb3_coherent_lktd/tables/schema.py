@@ -1,0 +1,261 @@
+"""What a table's columns mean, so that a model takes rows, and gives actions, in its user's own words and units."""
+
+import dataclasses
+import difflib
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from gymnasium import spaces
+
+from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.tables import cells, numbers, timeline
+
+#: The features of a word in a column that has too many words for a flag each
+CODE_SIZE = 32
+
+
+class Column(NamedTuple):
+    """Saved models hold these fields as a list, so a new one goes last and has a default."""
+
+    name: str
+    #: The words or numbers that it may hold. With none it holds any number.
+    values: Sequence[Any] | None = None
+    #: The least and the greatest, for an action that is any number
+    bounds: Sequence[float] | None = None
+    #: The number that stands in for an empty cell. With none, such a cell is refused.
+    fill: float | None = None
+    #: Whether a further feature says that the number is missing
+    marks_missing: bool = False
+    #: Whether each word is a fixed pattern of ``CODE_SIZE`` signs, in place of a flag of its own
+    is_hashed: bool = False
+    #: How many rows back in the episode the cell is taken from
+    lag: int = 0
+
+    @property
+    def has_words(self) -> bool:
+        return isinstance((self.values or [0])[0], str)
+
+    @property
+    def width(self) -> int:
+        """The number of its features."""
+        return CODE_SIZE if self.is_hashed else len(self.values) if self.values else 1 + self.marks_missing
+
+    def read(self, table: pd.DataFrame) -> np.ndarray:
+        """Return each row's number, or else the place of its value. An empty cell that is no value gives NaN."""
+        column = table[self.name]
+        if self.values is None:
+            return numbers.read(column)
+        if self.has_words:
+            places, is_empty = cells.places_among(column, self.values), cells.is_empty(column)
+        else:
+            found = numbers.read(column)
+            places, is_empty = pd.Index(self.values).get_indexer(found), np.isnan(found)
+        if not (is_known := (places >= 0) | is_empty).all():
+            cells.require(
+                column, is_known, f"one that the model has seen, such as {nearest(column[~is_known], self.values)!r}"
+            )
+        return np.where(places >= 0, places, np.nan)
+
+    def encode(self, found: np.ndarray) -> np.ndarray:
+        """Return (n, width) features for what :meth:`read` gives."""
+        is_missing = np.isnan(found)
+        if self.values is None:
+            return np.column_stack([np.where(is_missing, self.fill or 0, found), is_missing])[:, : self.width]
+        return self._patterns()[np.where(is_missing, -1, found).astype(int)]
+
+    def decode(self, features: np.ndarray) -> np.ndarray:
+        if self.values is None:
+            return np.where(features[:, -1] > 0, np.nan, features[:, 0]) if self.marks_missing else features[:, 0]
+        words = self.named((features @ self._patterns().T).argmax(1)).astype(object)
+        words[~features.any(1)] = None
+        return words
+
+    def named(self, places: np.ndarray) -> np.ndarray:
+        """Return the values at some places. True and False are booleans, since the text "False" would count as true."""
+        values = list(self.values or ())
+        if self.has_words and {word.casefold() for word in values} <= {"true", "false"}:
+            values = [word.casefold() == "true" for word in values]
+        return np.take(values, places.astype(int))
+
+    def _patterns(self) -> np.ndarray:
+        """Return the features of each value, and then zeros for a missing one."""
+        if not self.is_hashed:
+            return np.eye(self.width + 1, self.width, dtype=np.float32)
+        digests = b"".join(hashlib.blake2b(word.encode(), digest_size=CODE_SIZE // 8).digest() for word in self.values or ())
+        signs = 2.0 * np.unpackbits(np.frombuffer(digests, np.uint8)).reshape(-1, CODE_SIZE) - 1
+        return np.vstack([signs, np.zeros(CODE_SIZE)]).astype(np.float32)
+
+
+def nearest(given: Iterable[Any], known: Sequence[Any]) -> Any:
+    """Return the known value that is spelled most like the first of some."""
+    spelled = {str(item).casefold(): item for item in known}
+    return spelled[difflib.get_close_matches(str(next(iter(given), "")).casefold(), spelled, 1, 0)[0]]
+
+
+def require_columns(table: pd.DataFrame, names: Iterable[str], reason: str = "") -> None:
+    for name in names:
+        if name not in table:
+            hint = f"The nearest is `{nearest([name], [*table])}`" if table.shape[1] else "It has no columns"
+            raise ValueError(f"The table has no column `{name}`. {hint}.{reason}")
+
+
+def shifted(values: np.ndarray, positions: np.ndarray, lag: int, fill: float = np.nan) -> np.ndarray:
+    """Return the values of some rows earlier, given how many rows precede each in its episode."""
+    return np.where((positions >= lag).reshape(-1, *[1] * (values.ndim - 1)), np.roll(values, lag, 0), fill)
+
+
+def positions_after(starts: np.ndarray) -> np.ndarray:
+    """Return how many rows precede each in its episode, given which rows start one."""
+    places = np.arange(len(starts))
+    return places - np.maximum.accumulate(places * starts)
+
+
+@dataclass
+class Schema:
+    """The columns of the observations, in the order of their features, and those of the actions, if they have names."""
+
+    observations: list[Column]
+    actions: list[Column]
+    #: The columns that say which rows precede a row. They are needed only if an observation has a lag.
+    episode: list[str] = field(default_factory=list)
+    time: str | None = None
+    terminations: str | None = None
+    #: What the user said that an empty cell means, by column
+    blank: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.observations, self.actions = ([Column(*item) for item in part] for part in (self.observations, self.actions))
+
+    @property
+    def observation_space(self) -> spaces.Box:
+        return spaces.Box(-np.inf, np.inf, (sum(column.width for column in self.observations),), np.float32)
+
+    @property
+    def action_space(self) -> spaces.Space:
+        if self.actions[0].values is None:
+            return spaces.Box(*np.array([column.bounds for column in self.actions], np.float32).T)
+        sizes = [len(column.values or ()) for column in self.actions]
+        return spaces.Discrete(sizes[0]) if len(sizes) == 1 else spaces.MultiDiscrete(sizes)
+
+    @property
+    def lags(self) -> dict[str, int]:
+        """For each column whose earlier cells are observed, how many rows back they reach."""
+        return {column.name: column.lag for column in self.observations if column.lag}
+
+    @property
+    def labels(self) -> list[str]:
+        return [*self.episode, *filter(None, [self.time])]
+
+    def with_lags(self, lags: Mapping[str, int]) -> "Schema":
+        """Return the schema whose observations include so many earlier cells of some observations or actions."""
+        observations = [column for column in self.observations if not column.lag]
+        for column in [*observations, *self.actions]:
+            fill = float(np.mean(column.bounds)) if column.bounds else column.fill
+            earlier = column._replace(fill=fill, marks_missing=True)
+            observations += [earlier._replace(lag=lag + 1) for lag in range(lags.get(column.name, 0))]
+        return dataclasses.replace(self, observations=observations)
+
+    def with_ranges(self) -> "Schema":
+        """Return the schema with each action a range, from its least number to its greatest."""
+        for column in self.actions:
+            if column.has_words:
+                raise ValueError(f"The action `{column.name}` holds words, and a Box has numbers. CoherentDQN takes words.")
+        ranges = [
+            Column(name, None, bounds or [min(values or ()), max(values or ())]) for name, values, bounds, *_ in self.actions
+        ]
+        return dataclasses.replace(self, actions=ranges)
+
+    def encode_observations(self, table: pd.DataFrame, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the features of ordered rows, and whether each has every cell that the log always had.
+
+        :param positions: How many rows precede each in its episode.
+        """
+        require_columns(table, [column.name for column in self.observations])
+        features, start = np.zeros((len(table), *self.observation_space.shape), np.float32), 0
+        is_whole, found = np.ones(len(table), bool), {}
+        for column in self.observations:
+            if column.name not in found:
+                found[column.name] = column.read(table)
+            values = shifted(found[column.name], positions, column.lag)
+            if column.values is None and column.fill is None:
+                cells.require(table[column.name], ~np.isnan(values), "filled in")
+            is_whole &= ~np.isnan(values) | (column.marks_missing and not column.lag)
+            features[:, start : start + column.width] = column.encode(values)
+            start += column.width
+        return features, is_whole
+
+    def encode_rows(self, table: pd.DataFrame, marks: numbers.Marks = numbers.USUAL_MARKS) -> tuple[np.ndarray, np.ndarray]:
+        """The same for rows as a user gives them, in their own order."""
+        require_columns(table, [column.name for column in self.observations if not column.lag])
+        order, starts = np.arange(len(table)), np.ones(len(table), bool)
+        if self.lags:
+            reason = f" This model looks {max(self.lags.values())} rows back, so give it each episode's recent rows."
+            require_columns(table, [*self.lags, *self.episode], reason)
+            order, episodes, *_ = timeline.read(table, self.episode, self.time if self.time in table else None, marks)
+            starts[1:] = np.diff(episodes) != 0
+            if self.terminations in table:
+                starts[1:] |= cells.flags(table[self.terminations])[order[:-1]]
+        table = with_blanks(table, self.blank)
+        amounts = {column.name for column in self.observations if not column.has_words}
+        table = replaced(table, {name: numbers.read(table[name], marks) for name in amounts})
+        features, is_whole = self.encode_observations(table.iloc[order], positions_after(starts))
+        return features[np.argsort(order)], is_whole[np.argsort(order)]
+
+    def decode_observations(self, features: np.ndarray) -> pd.DataFrame:
+        """Return the rows' own cells, without those of earlier rows."""
+        parts = np.split(features, np.cumsum([column.width for column in self.observations[:-1]], dtype=int), 1)
+        pairs = zip(self.observations, parts, strict=True)
+        return pd.DataFrame({column.name: column.decode(part) for column, part in pairs if not column.lag}).infer_objects()
+
+    def encode_actions(self, table: pd.DataFrame) -> np.ndarray:
+        require_columns(table, [column.name for column in self.actions])
+        found = np.column_stack([column.read(table) for column in self.actions])
+        for column, values in zip(self.actions, found.T, strict=True):
+            cells.require(table[column.name], ~np.isnan(values), "filled in")
+        return found if self.actions[0].values is None else found.astype(int)
+
+    def decode_actions(self, actions: np.ndarray) -> pd.DataFrame:
+        pairs = zip(self.actions, actions.reshape(-1, len(self.actions)).T, strict=True)
+        return pd.DataFrame({column.name: column.named(part) if column.values else part for column, part in pairs})
+
+    def by_name(self, observation: Any) -> Any:
+        """Encode a DataFrame, or one row of it. Anything else is taken to be encoded already."""
+        if isinstance(observation, pd.Series | dict):
+            return self.by_name(pd.DataFrame([observation]))[0]
+        if isinstance(observation, pd.DataFrame):
+            return self.encode_rows(cells.tidied(observation))[0]
+        return observation
+
+    def actions_by_name(self, actions: Any) -> np.ndarray:
+        """Encode what a user's function returns. Where an action is a word, its place among the sorted words serves too."""
+        names = [column.name for column in self.actions]
+        if not isinstance(actions, pd.DataFrame | dict):
+            array = np.asarray(actions)
+            is_wordy = all(column.has_words and not any(map(str.isdigit, column.values or ())) for column in self.actions)
+            if array.dtype.kind in "iu" and is_wordy:
+                return array
+            if array.size % len(names):
+                checks.refuse("the policy's actions", array.shape, f"one for each of {checks.listed(names)}")
+            actions = dict(zip(names, array.reshape(-1, len(names)).T, strict=True))
+        return self.encode_actions(cells.tidied(pd.DataFrame(actions)))
+
+
+def replaced(table: pd.DataFrame, columns: Mapping[str, Any]) -> pd.DataFrame:
+    """Return a table with other cells in some columns. ``assign`` would fail on a column named `self`."""
+    table = table.copy(deep=False)
+    for name, column in columns.items():
+        table[name] = column
+    return table
+
+
+def with_blanks(table: pd.DataFrame, meanings: Mapping[str, Any]) -> pd.DataFrame:
+    """Fill in the empty cells whose meaning the user has given."""
+    known = {name: value for name, value in meanings.items() if name in table and value is not None}
+    filled = {
+        name: np.where(numbers.is_blank(table[name]), value, table[name].to_numpy(object)) for name, value in known.items()
+    }
+    return replaced(table, filled)
