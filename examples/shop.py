@@ -11,6 +11,10 @@ ORDERS = {"none": 0, "small": 4, "medium": 8, "large": 12}
 DEMANDS = {"town": 5, "village": 3}
 
 
+def profit(order: str, offered: int, sold: int) -> int:
+    return 80 * sold - 100 * (order != "none") - 20 * ORDERS[order] - 5 * (offered - sold)
+
+
 def shop_table(stores: int = 60, days: int = 80, seed: int = 0) -> pd.DataFrame:
     rng, rows = np.random.default_rng(seed), []
     for store in range(stores):
@@ -19,8 +23,7 @@ def shop_table(stores: int = 60, days: int = 80, seed: int = 0) -> pd.DataFrame:
             order = rng.choice([*ORDERS]) if rng.random() < 0.3 else "small" if stock < 8 else "none"
             offered = min(stock + ORDERS[order], 20)
             sold = min(rng.poisson(DEMANDS[place]), offered)
-            profit = 80 * sold - 100 * (order != "none") - 20 * ORDERS[order] - 5 * (offered - sold)
-            rows.append((f"S{store + 1}", day, place, stock, order, profit))
+            rows.append((f"S{store + 1}", day, place, stock, order, profit(order, offered, sold)))
             stock = offered - sold
     return pd.DataFrame(rows, columns=["store", "day", "place", "stock", "order", "profit"])
 

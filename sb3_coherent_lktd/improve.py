@@ -4,17 +4,20 @@ python -m sb3_coherent_lktd.improve plant.csv --actions valve --rewards profit -
 """
 
 import argparse
+import functools
 import inspect
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from gymnasium import spaces
 
 from sb3_coherent_lktd import CoherentDDPG, CoherentDQN, read_log
 from sb3_coherent_lktd.common import checks, saving
-from sb3_coherent_lktd.offline.improvement import improve
-from sb3_coherent_lktd.offline.report import Report, figure
+from sb3_coherent_lktd.tables.improvement import improve
+from sb3_coherent_lktd.tables.report import Report, figure
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,9 +39,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--blank", nargs="+", action="extend", metavar="COLUMN=VALUE", help="what an empty cell means (no value: not recorded)"
     )
-    parser.add_argument("--gamma", default="0.95", help="the discount for each step (default: 0.95, about 20 steps ahead)")
+    parser.add_argument(
+        "--gamma", default="0.95", help="the discount for a step of mean length (default: 0.95, about 20 steps ahead)"
+    )
     parser.add_argument("--seed", default="0")
-    parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="for policy.zip and report.html")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FOLDER", help="for policy.zip, report.html and result.json"
+    )
     return parser
 
 
@@ -59,21 +66,33 @@ def _run(args: argparse.Namespace) -> None:
     print(f"Read {len(log):,} decisions. The observations are {checks.listed(item.name for item in log.schema.observations)}")
     args.out.mkdir(parents=True, exist_ok=True)
     cls = CoherentDDPG if isinstance(log.schema.action_space, spaces.Box) else CoherentDQN
-    result = improve(cls, log, gamma, seed, lambda stage: print(stage, flush=True))
-    earned, spent = (" plus ".join(names or ()) for names in (args.rewards, args.costs))
-    page = Report(result).html(args.table.name, f"{earned} less {spent}" if earned and spent else earned or f"{spent} saved")
-    result.model.save(args.out / "policy.zip")
-    with saving.replacing(args.out / "report.html", "html") as file:
-        file.write(page.encode())
-    gain = result.value.gain
-    assert gain is not None
-    mean, lower, upper = (figure(number / gain.horizon, "+") for number in (gain.mean, gain.lower, gain.upper))
-    print(
-        f"{'A gain' if gain.lower > 0 else 'No gain'} is shown: {mean} for each decision ({lower} to {upper})".replace(
-            "−", "-"
-        )
+    result = improve(
+        functools.partial(cls.from_transitions, gamma=gamma, seed=seed),
+        log,
+        gamma,
+        seed,
+        lambda stage: print(stage, flush=True),
     )
-    print(f"Wrote {args.out / 'report.html'} and {args.out / 'policy.zip'}, which {cls.__name__}.load opens")
+    result.model.save(args.out / "policy.zip")  # It goes first, so that it is kept whatever happens to the report.
+    figures = result.figures()
+    _write(args.out / "result.json", json.dumps(figures, indent=2, ensure_ascii=False) + "\n")
+    earned, spent = (" plus ".join(names or ()) for names in (args.rewards, args.costs))
+    outcome = f"{earned} less {spent}" if earned and spent else earned or f"{spent} saved"
+    _write(args.out / "report.html", Report(result).html(args.table.name, outcome))
+    print(_verdict(figures))
+    print(f"Wrote policy.zip, report.html and result.json to {args.out}. {cls.__name__}.load opens the policy.")
+
+
+def _write(path: Path, text: str) -> None:
+    with saving.replacing(path, path.suffix[1:]) as file:
+        file.write(text.encode())
+
+
+def _verdict(figures: dict[str, Any]) -> str:
+    if figures["gain"] is None:
+        return " ".join(["No gain is shown.", *(check["reason"] for check in figures["checks"] if not check["passed"])])
+    mean, lower, upper = (figure(number, "+").replace("−", "-") for number in figures["gain"].values())
+    return f"{'A' if figures['gain_is_shown'] else 'No'} gain is shown: {mean} for each {figures['per']} ({lower} to {upper})"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -16,9 +16,12 @@ from sb3_coherent_lktd.common import checks, replay
 from sb3_coherent_lktd.critic.settings import MemberSettings
 from sb3_coherent_lktd.lstd import encoding, solver, value
 from sb3_coherent_lktd.lstd.basis import Points
-from sb3_coherent_lktd.offline import columns, dataset, queries, sources
+from sb3_coherent_lktd.offline import columns, dataset, queries, sources, table_policies
 from sb3_coherent_lktd.offline.dataset import Dataset
 from sb3_coherent_lktd.posterior.summary import PosteriorWarning
+from sb3_coherent_lktd.tables.analysis import values
+from sb3_coherent_lktd.tables.analysis.checks import Check
+from sb3_coherent_lktd.tables.log import Log
 
 #: The share of the return that may be unseen with no warning
 TOLERATED = 0.02
@@ -45,6 +48,8 @@ class PolicyValue:
     #: With a baseline: its value, and the policy's less that. The gain's interval is paired.
     baseline: "PolicyValue | None" = None
     gain: "PolicyValue | None" = None
+    #: For a table, the outcomes of its checks. If one has failed, the intervals hold every return that is possible.
+    checks: tuple[Check, ...] = ()
 
 
 @th.inference_mode(False)
@@ -66,7 +71,8 @@ def evaluate_offline(
 ) -> PolicyValue:
     """Estimate a policy's discounted return, with no time limit.
 
-    Where the policy does what the log has not seen, the interval widens, and a ``PosteriorWarning`` says so.
+    Where the policy does what the log has not seen, the interval widens, and a ``PosteriorWarning`` says so. What
+    ``read_log`` returns gets the analysis of ``improve``, with its allowances and its checks.
 
     :param policy: Anything with SB3's ``predict`` and no memory, a function of a batch of observations, or ``"log"`` for
         whatever made the data. One that names ``action_masks`` gets the data's.
@@ -91,11 +97,21 @@ def evaluate_offline(
     # A model knows the actions and states that a log may lack.
     model = next((owner for owner in map(queries.owner_of, policies) if hasattr(owner, "observation_space")), None)
     observation_space = observation_space or getattr(model, "observation_space", None)
+    action_space = action_space or getattr(model, "action_space", None)
+    if isinstance(data, Log):
+        _check_gamma(gamma, data.terminations)
+        schema = table_policies.shared_schema(data, policies, isinstance(action_space, spaces.Box))
+        with queries.seeded(seed):
+            answers = [
+                None if item is None else table_policies.actions_at_rows(item, data, schema, deterministic, max_storage_mb)
+                for item in policies
+            ]
+        starts = table_policies.encoded_starts(start_observations, schema, model)
+        return _of_table(values.evaluate(data.with_schema(schema), gamma, answers, starts, level), level)
     source = sources.read(data, max_storage_mb, observation_space, getattr(model, "schema", None))
-    action_space = action_space or getattr(model, "action_space", None) or source.action_space
+    action_space = action_space or source.action_space
     log = dataset.read(source, observation_space, action_space, max_storage_mb)
-    if gamma == 1 and not log.terminations.any():
-        checks.refuse("gamma", gamma, "below 1, as no episode in the data really ends")
+    _check_gamma(gamma, log.terminations)
 
     start_rows, starts = _starts(log, start_observations)
     with queries.seeded(seed):
@@ -103,13 +119,7 @@ def evaluate_offline(
     results = [
         _estimate(log, starts, asked, gamma, queries.image_network(model), n_updates or solver.ROUNDS) for asked in actions
     ]
-    if (unseen := max(reach.unseen for _, reach, _ in results)) > TOLERATED:
-        warnings.warn(
-            f"About {unseen:.0%} of the policy's return comes after it does what the log has not seen. The interval is "
-            "widened by rewards of the log's own size, and the real ones may be larger.",
-            PosteriorWarning,
-            stacklevel=4,
-        )
+    _warn_if_unseen(unseen := max(reach.unseen for _, reach, _ in results), stacklevel=5)
     found = [_summary(*result, log, start_rows, level) for result in results]
     if baseline is None:
         return found[0]
@@ -121,6 +131,44 @@ def evaluate_offline(
     reach = value.Reach(their_reach.horizon, unseen)
     gain = _summary(difference, reach, (low - high, high - low), log, start_rows, level)
     return dataclasses.replace(found[0], baseline=found[1], gain=gain)
+
+
+def _check_gamma(gamma: float, terminations: np.ndarray) -> None:
+    if gamma == 1 and not terminations.any():
+        checks.refuse("gamma", gamma, "below 1, as no episode in the data really ends")
+
+
+def _warn_if_unseen(unseen: float, stacklevel: int) -> None:
+    if unseen > TOLERATED:
+        warnings.warn(
+            f"About {unseen:.0%} of the policy's return comes after it does what the log has not seen. The interval is "
+            "widened by rewards of the log's own size, and the real ones may be larger.",
+            PosteriorWarning,
+            stacklevel=stacklevel,
+        )
+
+
+def _of_table(found: values.Values, level: float) -> PolicyValue:
+    _warn_if_unseen(max(found.unseen), stacklevel=6)
+    for check in found.checks:
+        if not check.passed:
+            warnings.warn(f"No gain can be shown. {check.reason}", PosteriorWarning, stacklevel=5)
+    quantiles = special.ndtri((np.arange(_SAMPLES) + 0.5) / _SAMPLES) / special.ndtri((1 + level) / 2)
+    first, *others = (
+        PolicyValue(
+            mean,
+            std,
+            low,
+            high,
+            mean + quantiles * np.where(quantiles < 0, mean - low, high - mean),
+            level,
+            found.horizon,
+            unseen,
+        )
+        for (mean, std, low, high), unseen in zip(found.intervals, found.unseen, strict=True)
+    )
+    baseline, gain = others or (None, None)
+    return dataclasses.replace(first, baseline=baseline, gain=gain, checks=tuple(found.checks))
 
 
 def _starts(log: Dataset, given: Any) -> tuple[np.ndarray | None, Any]:

@@ -74,16 +74,16 @@ def ask_all(
     places = (starts, masks_at(log, starts)), (log.next_observations, log.next_masks)
     is_open = isinstance(log.action_space, spaces.Discrete) and not is_space_known and log.next_masks is None
     asked = dataclasses.replace(log, action_space=spaces.Discrete(columns.MAX_GUESSED)) if is_open else log
-    found = [None if policy is None else _draws(policy, asked, places, deterministic) for policy in policies]
+    found = [None if policy is None else draws(policy, asked, places, deterministic) for policy in policies]
     if is_open:
         highest = max([log.actions.max(), *(part.max() for pair in found if pair for part in pair)])
         log = dataclasses.replace(log, action_space=spaces.Discrete(int(highest) + 1))
     return log, [pair and (_embedded(pair[0], log), _embedded(pair[1], log)) for pair in found]  # type: ignore[misc]
 
 
-def _draws(policy: Any, log: Dataset, places: Any, deterministic: bool) -> list[np.ndarray]:
+def draws(policy: Any, log: Dataset, places: Any, deterministic: bool) -> list[np.ndarray]:
     """Return (draws, n, dimensions) for each place. A policy is random if it answers the same rows in two ways."""
-    some = [None if part is None else replay.rows(part, slice(None, None, len(log) // _CHUNK + 1)) for part in places[1]]
+    some = [None if part is None else replay.rows(part, slice(None, None, len(log) // _CHUNK + 1)) for part in places[-1]]
     first, second = (policy_actions(policy, log, some[0], some[1], deterministic) for _ in range(2))
     is_random = not np.array_equal(first, second)
     count = (
@@ -96,9 +96,9 @@ def _draws(policy: Any, log: Dataset, places: Any, deterministic: bool) -> list[
     ]
 
 
-def _embedded(draws: np.ndarray, log: Dataset) -> Tensor:
-    parts = (embedded(log.scaled_actions(draw), log.action_space) for draw in draws)
-    return sum(parts) / len(draws) if isinstance(log.action_space, spaces.Discrete) else th.cat([*parts], 1)  # type: ignore[return-value]
+def _embedded(drawn: np.ndarray, log: Dataset) -> Tensor:
+    parts = (embedded(log.scaled_actions(draw), log.action_space) for draw in drawn)
+    return sum(parts) / len(drawn) if isinstance(log.action_space, spaces.Discrete) else th.cat([*parts], 1)  # type: ignore[return-value]
 
 
 def policy_actions(

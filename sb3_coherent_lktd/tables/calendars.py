@@ -43,6 +43,8 @@ def dates(texts: list[str]) -> list[np.ndarray]:
 
 def cycles(texts: list[str]) -> list[np.ndarray]:
     """The same for times of day, and for dates that have no year."""
+    if texts[0].isdigit():
+        return []
     return [*_readings([f"2000 {text}" for text in _spaced(texts)], [f"%Y {form}" for form in _CYCLES])]
 
 

@@ -205,6 +205,11 @@ class Schema:
         features, is_whole = self.encode_observations(table.iloc[order], positions_after(starts))
         return features[np.argsort(order)], is_whole[np.argsort(order)]
 
+    def without_history(self, features: np.ndarray) -> np.ndarray:
+        """Given features that begin with those of the rows' own cells, return the features of rows that start an episode."""
+        own = features[:, : sum(column.width for column in self.observations if not column.lag)]
+        return np.hstack([own, *(column.encode(np.full(len(own), np.nan)) for column in self.observations if column.lag)])
+
     def decode_observations(self, features: np.ndarray) -> pd.DataFrame:
         """Return the rows' own cells, without those of earlier rows."""
         parts = np.split(features, np.cumsum([column.width for column in self.observations[:-1]], dtype=int), 1)

@@ -10,14 +10,14 @@ from benchmarks import agents
 from sb3_coherent_lktd.compare import records, report
 from sb3_coherent_lktd.compare.stamp import code_stamp
 from sb3_coherent_lktd.compare.study import load
-from studies import ddpg_report, deep_sea, evaluation, intervals, logs
+from studies import ddpg_report, deep_sea, evaluation, intervals, logs, tables
 from studies.stale import stale
 
 ROOT = Path(__file__).parents[2]
 RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")
 #: The table of claims has words and no figures.
 SECTIONS = [section for section in RESULTS.split("\n## ")[1:] if "| Claim |" not in section]
-MEASUREMENTS = [module.STUDY for module in (agents, deep_sea, evaluation, intervals, logs)]
+MEASUREMENTS = [module.STUDY for module in (agents, deep_sea, evaluation, intervals, logs, tables)]
 
 assert SECTIONS
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from typing import Any
 
 import jinja2
@@ -10,14 +11,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from sb3_coherent_lktd.offline.evaluation import TOLERATED, PolicyValue
-from sb3_coherent_lktd.offline.improvement import Improvement
+from sb3_coherent_lktd.tables.improvement import Improvement
 from sb3_coherent_lktd.tables.schema import Column
 
 #: The ranges that a column of numbers is cut into, and the most groups, actions and options that are shown
 RANGES, MAX_GROUPS, MAX_ACTIONS, MAX_OPTIONS = 8, 12, 3, 10
-#: A group of held-out rows is thin if it has fewer than this, or if the log supports less than this share of them.
+#: A group of rows is thin if it has fewer than this, or if the log supports less than this share of them.
 THIN_ROWS, THIN_SHARE = 10, 0.9
+_EMPTY = " (empty)"
 _OLD, _NEW = "#8a8f98", "#1769aa"
 
 
@@ -28,22 +29,38 @@ def figure(number: float, sign: str = "") -> str:
 
 
 def groups_of(rows: pd.DataFrame, column: Column) -> pd.Categorical:
-    """Return each row's word, its number, or the range of its number. Rare words are one group."""
+    """Return each row's word, its number, or the range of its number. Rare words are one group, and so are empty cells."""
     values = pd.Series(column.read(rows))
     if column.values is not None:
         common = values.value_counts().index[:MAX_GROUPS].sort_values()
-        codes, names = common.get_indexer(values), [str(column.values[int(place)]) for place in common]
+        codes, names = common.get_indexer(values), [str(column.values[int(place)]) or _EMPTY for place in common]
         return pd.Categorical.from_codes(codes % (len(names) + 1), [*names, " (others)"]).remove_unused_categories()
-    codes = pd.factorize(values if values.nunique() <= MAX_GROUPS else pd.qcut(values, RANGES, duplicates="drop"), sort=True)[
-        0
-    ]
-    ends = values.groupby(codes).agg(["min", "max"]).itertuples(index=False)
-    return pd.Categorical.from_codes(codes, [f"{low:.7g}" if low == high else _span(low, high) for low, high in ends])
+    codes = pd.factorize(values if values.nunique() <= MAX_GROUPS else _ranges(values), sort=True)[0]
+    ends = values[codes >= 0].groupby(codes[codes >= 0]).agg(["min", "max"]).to_numpy()
+    names = [*_spans(ends), _EMPTY]
+    return pd.Categorical.from_codes(codes % len(names), names).remove_unused_categories()
 
 
-def _span(low: float, high: float) -> str:
-    digits = next(count for count in range(3, 18) if f"{low:.{count}g}" != f"{high:.{count}g}")
-    return " to ".join(f"{float(f'{end:.{digits}g}'):,.12g}" for end in (low, high))
+def _ranges(values: pd.Series) -> pd.Series:
+    """Number ranges of about equally many rows. A value that fills such a range, as 0 often does, has one to itself."""
+    shares = values.value_counts(normalize=True)
+    frequent = shares.index[shares > 1 / RANGES].to_numpy()
+    others = values[~values.isin(frequent)].dropna()
+    cuts = np.quantile(others, np.linspace(0, 1, RANGES - len(frequent) + 1)[1:-1]) if len(others) else []
+    edges = np.sort([*cuts, *frequent, *np.nextafter(frequent, -np.inf)])
+    return pd.Series(np.searchsorted(edges, values)).where(values.notna())
+
+
+def _spans(ends: np.ndarray) -> list[str]:
+    """Label (groups, 2) ends with the fewest digits that tell them apart. Whole numbers, such as years, stay whole."""
+    if (ends == ends.round()).all():
+        texts = [[f"{end:.0f}" for end in pair] for pair in ends]
+    else:
+        digits = next(
+            count for count in range(3, 18) if len({f"{end:.{count}g}" for end in ends.flat}) == len(np.unique(ends))
+        )
+        texts = [[np.format_float_positional(float(f"{end:.{digits}g}"), trim="-") for end in pair] for pair in ends]
+    return [" to ".join(dict.fromkeys(pair)) for pair in texts]
 
 
 def _explained(values: pd.DataFrame, groups: pd.Categorical) -> float:
@@ -53,11 +70,12 @@ def _explained(values: pd.DataFrame, groups: pd.Categorical) -> float:
 
 
 class Report:
-    """The rows are the held-out ones. They are grouped by the column along which the new policy differs most."""
+    """The log's rows are grouped by the column along which the new policy differs most."""
 
     def __init__(self, result: Improvement) -> None:
         assert result.model.schema is not None
         self.result, self.schema, rows = result, result.model.schema, result.rows
+        self.figures = result.figures()
         self.advice = result.advice.reset_index(drop=True)
         self.supported, self.as_logged = (self.advice.iloc[:, place] for place in (-2, -1))
         #: For each action, the log's and the new: a flag for each option, or one column of numbers
@@ -65,7 +83,7 @@ class Report:
         changes = pd.concat(
             [(new - old) / (old.std().max() or 1) for old, new in self.actions.values()], axis=1, ignore_index=True
         )
-        grouped = {column.name: groups_of(rows, column) for column in self.schema.observations}
+        grouped = {column.name: groups_of(rows, column) for column in self.schema.observations if not column.lag}
         self.by = max(grouped, key=lambda name: _explained(changes, grouped[name]))
         self.groups, self.thin = grouped[self.by], [*self._thin(grouped)]
 
@@ -75,8 +93,7 @@ class Report:
     @staticmethod
     def _spread(table: pd.DataFrame, column: Column) -> pd.DataFrame:
         found = column.read(table)
-        found = found if column.values is None else found.astype(int)
-        return pd.DataFrame(found if column.values is None else np.eye(len(column.values), dtype=np.float32)[found])
+        return pd.DataFrame(found if column.values is None else column.encode(found))
 
     def _thin(self, grouped: dict[str, pd.Categorical]) -> Any:
         for name, groups in grouped.items():
@@ -93,12 +110,11 @@ class Report:
         return found
 
     def gain_picture(self) -> Figure:
-        value, picture = self.result.value, Figure((7.5, 1.5), layout="constrained")
-        assert value.gain is not None
-        ax, (mean, lower, upper) = picture.subplots(), _per_step(value.gain)
+        picture, (mean, _, lower, upper) = Figure((7.5, 1.5), layout="constrained"), self.result.analysis.gain
+        ax = picture.subplots()
         ax.errorbar(mean, 0, xerr=[[mean - lower], [upper - mean]], fmt="o", color=_NEW, capsize=6, linewidth=2)
         ax.axvline(0, color=_OLD, linestyle="--", label="As in the log")
-        ax.set(yticks=[], xlabel="Gain for each decision, with its 95% interval")
+        ax.set(yticks=[], xlabel=f"Gain for each {self.figures['per']}, with its 95% interval")
         ax.legend(frameon=False, loc="upper center", ncols=2)
         ax.margins(x=0.15)
         return picture
@@ -132,38 +148,25 @@ class Report:
         (counts, widths), lower, upper = picture.subplots(1, 2), self.advice.iloc[:, -4], self.advice.iloc[:, -3]
         counts.bar(range(len(names)), self.groups.value_counts(), color=_OLD)
         widths.bar(range(len(names)), (upper - lower).groupby(self.groups, observed=False).mean(), color=_NEW)
-        for ax, title in (counts, "Held-out decisions"), (widths, "Doubt: the width of the value's interval"):
+        for ax, title in (counts, "Decisions"), (widths, "The width of the value's interval"):
             ax.set(title=title, xlabel=self.by)
             ax.set_xticks(range(len(names)), names, rotation=40, ha="right", fontsize=8)
         return picture
 
     def html(self, title: str, outcome: str) -> str:
         """:param outcome: What the reward is, in the table's words."""
-        result, value = self.result, self.result.value
-        assert value.gain is not None and value.baseline is not None
-        with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "axes.titlesize": 10}):  # "$" stays text.
-            pictures = [_png(draw()) for draw in (self.gain_picture, self.difference_picture, self.coverage_picture)]
-        ends = np.array([value.gain.mean, value.gain.lower, value.gain.upper])
-        is_clear = value.baseline.lower * value.baseline.upper > 0  # A percentage of about 0 means nothing.
+        # The pictures keep their labels as text, so that the browser's fonts draw any script. A "$" in one is no formula.
+        style = {"text.parse_math": False, "text.usetex": False, "axes.titlesize": 10, "svg.fonttype": "none"}
+        with matplotlib.rc_context(style), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+            pictures = [_svg(draw()) for draw in (self.gain_picture, self.difference_picture, self.coverage_picture)]
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined
         )
         environment.filters["figure"] = figure
         return environment.get_template("report.html").render(
-            report=self,
-            result=result,
-            title=title,
-            outcome=outcome,
-            pictures=pictures,
-            discounted=ends,
-            per_step=_per_step(value.gain),
-            percent=100 * ends / abs(value.baseline.mean) if is_clear else None,
-            leaves_log=value.gain.unseen > TOLERATED,
+            report=self, title=title, outcome=outcome, pictures=pictures, **self.figures
         )
-
-
-def _per_step(value: PolicyValue) -> np.ndarray:
-    return np.array([value.mean, value.lower, value.upper]) / value.horizon
 
 
 def _typical(table: pd.DataFrame, column: Column) -> str:
@@ -171,6 +174,6 @@ def _typical(table: pd.DataFrame, column: Column) -> str:
     return f"{column.values[means.argmax()]} ({means.max():.0%})" if column.values else figure(means[0])
 
 
-def _png(picture: Figure) -> str:
-    picture.savefig(content := io.BytesIO(), format="png", dpi=130)
+def _svg(picture: Figure) -> str:
+    picture.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return base64.b64encode(content.getvalue()).decode()

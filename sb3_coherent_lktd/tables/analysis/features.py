@@ -1,0 +1,179 @@
+"""The features in which a Q-value is linear: Q(s, a) = state(s)·θ + (action(a) ⊗ context(s))·θ′."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import linalg
+from scipy.spatial import distance
+
+from sb3_coherent_lktd.tables.schema import Column, Schema
+
+#: Most knots of one column's spline at each flexibility, and of all columns' together
+_KNOTS, MAX_SPLINES = (2, 4, 10), 60
+MOST_FLEXIBLE = len(_KNOTS) - 1
+#: Most Gaussian kernels, and most features that are multiplied in pairs
+MAX_KERNELS, MAX_PAIRED = 30, 10
+#: Most products of an action's feature and a state's
+MAX_PRODUCTS = 160
+#: Most choices that have a flag of their own. The rarer ones count as one.
+MAX_CHOICES = 60
+_SAMPLE = 5000
+
+
+def some(rows: np.ndarray, count: int = _SAMPLE) -> np.ndarray:
+    """Return a random sample of the rows. Taking every nth row could fall in step with a cycle."""
+    return rows if len(rows) <= count else rows[np.sort(np.random.default_rng(0).choice(len(rows), count, replace=False))]
+
+
+def hats(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """Return the linear B-splines on some knots, less the two at the ends, which a constant and a line replace."""
+    columns = [np.interp(values, knots, heights) for heights in np.eye(len(knots))[1:-1]]
+    return np.array(columns).reshape(-1, len(values)).T
+
+
+def _spans(columns: Sequence[Column]) -> list[np.ndarray]:
+    return np.split(np.arange(sum(column.width for column in columns)), np.cumsum([column.width for column in columns])[:-1])
+
+
+class Curves:
+    """Nonlinear features of a row's standardized observations. Their number grows with the rows."""
+
+    def __init__(self, sample: np.ndarray, is_amount: np.ndarray, has_several: bool, count: int, flexibility: int) -> None:
+        """:param has_several: Whether the features come of several columns. Splines or flags span every function of one."""
+        most = min(count ** (1 / 3) / 2, 2 + MAX_SPLINES / max(is_amount.sum(), 1), _KNOTS[flexibility])
+        levels = np.linspace(0, 1, int(max(most, 2)))
+        self._knots = {
+            place: np.unique(np.quantile(sample[:, place], levels, method="lower")) for place in np.flatnonzero(is_amount)
+        }
+        room = int(np.sqrt(count) / 3) * has_several
+        self._centres, self._width = _centres(sample, min(room, MAX_KERNELS) * (flexibility == MOST_FLEXIBLE))
+        paired = min(sample.shape[1], MAX_PAIRED, room) * (flexibility > 0)
+        self._pairs = np.array([*itertools.combinations(range(paired), 2)], int).reshape(-1, 2).T
+
+    def __call__(self, present: np.ndarray) -> np.ndarray:
+        splines = [hats(present[:, place], knots) for place, knots in self._knots.items()]
+        kernels = np.exp(-0.5 * distance.cdist(present, self._centres, "sqeuclidean") / self._width**2)
+        return np.hstack([*splines, kernels, present[:, self._pairs[0]] * present[:, self._pairs[1]]])
+
+
+class StateFeatures:
+    """A constant, the observations, the last row's cells, curves, earlier rows' cells and the expected action, in this order.
+
+    The expected action (the propensity score) is fitted with all the curves, and is also multiplied by the observations.
+    So a pattern in the state that the chosen curves miss is not credited to the action.
+
+    A column of very many words is left out, as it has fixed effects instead.
+
+    :param taken: The features of the logged actions.
+    :param flexibility: 0 for no curves, 1 for coarse splines and products of pairs, and 2 for fine splines and kernels too.
+    """
+
+    def __init__(self, schema: Schema, observations: np.ndarray, taken: np.ndarray, flexibility: int) -> None:
+        varies, self.flexibility = observations.min(0) < observations.max(0), flexibility
+        pairs = zip(schema.observations, _spans(schema.observations), strict=True)
+        #: For each column that is used, the places of its features among the observations'
+        self.places = {
+            (column.name, column.lag): span[varies[span]]
+            for column, span in pairs
+            if not column.is_hashed and varies[span].any()
+        }
+        self._now, self._latest, self._earlier = (
+            np.array([place for (_, lag), span in self.places.items() if min(lag, 2) == age for place in span], int)
+            for age in range(3)
+        )
+        is_flag = ((observations == 0) | (observations == 1)).all(0)
+        self._shift = observations.mean(0, dtype=float)
+        self._scale = np.where(is_flag | ~varies, 1, observations.std(0, dtype=float))
+        present, has_several = (
+            ((observations - self._shift) / self._scale)[:, self._now],
+            sum(not lag for _, lag in self.places) > 1,
+        )
+        #: Those of each flexibility
+        self.curves = [
+            Curves(some(present), ~is_flag[self._now], has_several, len(present), level) for level in range(len(_KNOTS))
+        ]
+        self._curve_means = self.curves[flexibility](some(present)).mean(0)
+        flexible = np.hstack([present, self.curves[-1](present)])
+        self._flexible_means = flexible.mean(0)
+        self._propensity = ridge(flexible - self._flexible_means, taken, penalty=1.0)
+
+    def present(self, states: np.ndarray) -> np.ndarray:
+        """Return, from what a call gives, the row's own observations."""
+        return states[:, 1 : 1 + len(self._now)]
+
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        scaled = (observations - self._shift) / self._scale
+        present = scaled[:, self._now]
+        curves = self.curves[self.flexibility](present) - self._curve_means
+        parts = [np.ones((len(present), 1)), present, scaled[:, self._latest], curves, scaled[:, self._earlier]]
+        if self.flexibility < MOST_FLEXIBLE:
+            expected = (np.hstack([present, self.curves[-1](present)]) - self._flexible_means) @ self._propensity
+            parts.append(products(expected, np.hstack(parts[:2])[:, : max(MAX_PRODUCTS // 4 // expected.shape[1], 1)]))
+        return np.hstack(parts)
+
+    def context_size(self, action_size: int) -> int:
+        """Return how many of the first features an action's effect may depend on."""
+        size = 1 + len(self._now) + len(self._latest) + len(self._curve_means)
+        return min(size, max(MAX_PRODUCTS // max(action_size, 1), 1))
+
+
+def ridge(features: np.ndarray, targets: np.ndarray, penalty: float = 1e-2) -> np.ndarray:
+    return np.linalg.solve(features.T @ features + penalty * np.eye(features.shape[1]), features.T @ targets)
+
+
+def _centres(points: np.ndarray, count: int) -> tuple[np.ndarray, float]:
+    """Return points that are spread over the data, as k-means++ picks them, and a width that makes their kernels overlap."""
+    rng, squares, chosen = np.random.default_rng(0), np.ones(len(points)), list[int]()
+    while len(chosen) < count and squares.any():
+        chosen.append(rng.choice(len(points), p=squares / squares.sum()))
+        new = np.square(points - points[chosen[-1]]).sum(1)
+        squares = np.minimum(squares, new) if len(chosen) > 1 else new
+    centres = points[chosen]
+    return centres, 1.5 * np.median(np.sort(distance.cdist(centres, centres))[:, 1]) if len(chosen) > 1 else 1.0
+
+
+class ActionFeatures:
+    """For choices, a flag for each combination if those are few, and else for each option. For ranges, a cubic polynomial.
+
+    They are centred, so the action whose features are 0 is the log's average one.
+    """
+
+    def __init__(self, schema: Schema, actions: np.ndarray) -> None:
+        self.is_range = schema.actions[0].values is None
+        self.low, self.high = actions.min(0), actions.max(0)
+        distinct, counts = np.unique(actions, axis=0, return_counts=True)
+        #: The commonest of the logged actions
+        self.common = distinct[np.argsort(-counts, kind="stable")[:MAX_CHOICES]]
+        self._is_joint = len(distinct) <= MAX_CHOICES // 3
+        self._options = [
+            np.argsort(-np.bincount(part), kind="stable")[:MAX_CHOICES] for part in actions.T if not self.is_range
+        ]
+        self._means = np.zeros(1)
+        self._means = self(actions).mean(0)
+
+    @property
+    def size(self) -> int:
+        return len(self._means)
+
+    def __call__(self, actions: np.ndarray) -> np.ndarray:
+        if self.is_range:
+            # A polynomial says nothing beyond the logged range, so it is held level there.
+            x = (
+                2 * (actions.clip(self.low, self.high) - self.low) / np.where(self.high > self.low, self.high - self.low, 1)
+                - 1
+            )
+            first, second = np.triu_indices(x.shape[1], 1)
+            found = np.hstack([x, x**2, x**3, (x[:, first] * x[:, second])[:, :MAX_CHOICES]])
+        elif self._is_joint:
+            found = (actions[:, None] == self.common).all(2)
+            if len(self.common) > 1:  # Helmert's contrasts need one feature less than flags, and treat all choices alike.
+                found = found @ linalg.helmert(len(self.common)).T
+        else:
+            found = np.hstack([part[:, None] == options for part, options in zip(actions.T, self._options, strict=True)])
+        return found - self._means
+
+
+def products(actions: np.ndarray, contexts: np.ndarray) -> np.ndarray:
+    """Return each row's Kronecker product."""
+    return (actions[:, :, None] * contexts[:, None]).reshape(len(contexts), actions.shape[1] * contexts.shape[1])

@@ -1,0 +1,104 @@
+"""From a log to the model that is saved, and to what can be said of its gain."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sb3_coherent_lktd.tables import advice, imitation
+from sb3_coherent_lktd.tables.analysis import crossfit
+from sb3_coherent_lktd.tables.analysis.crossfit import Analysis
+from sb3_coherent_lktd.tables.analysis.estimate import Interval
+from sb3_coherent_lktd.tables.analysis.features import some
+from sb3_coherent_lktd.tables.log import Log
+from sb3_coherent_lktd.tables.model import TableModel
+
+#: Most rows that the report describes the policy on, and most that a network is asked about at once
+_ADVISED, _CHUNK = 20_000, 8192
+
+
+@dataclass
+class Improvement:
+    model: TableModel
+    #: Its gain is that of the learned policy as the model's network holds it.
+    analysis: Analysis
+    #: What the network loses against the policy that it imitates. It has been taken off the gain.
+    shortfall: float
+    #: Whether the model has gone back to a clone of the log's behaviour, as the learned policy showed no gain
+    is_withheld: bool
+    #: Some of the log's rows, and the learned policy's advice for them
+    rows: pd.DataFrame
+    advice: pd.DataFrame
+
+    def figures(self) -> dict[str, Any]:
+        """Return what ``result.json`` holds."""
+        analysis, found = self.analysis, self.analysis.specification
+        log, decisions, adjustments = found.log, found.equation.decisions, found.equation.adjustments
+        gain, rate = analysis.gain, float(decisions.rewards.mean() / found.step)
+
+        def times(factor: float) -> dict[str, float]:
+            return {"estimate": gain.mean * factor, "lower": gain.lower * factor, "upper": gain.upper * factor}
+
+        # A percentage of about 0 means nothing.
+        is_clear = abs(decisions.rewards.mean()) > 4 * decisions.rewards.std() / np.sqrt(len(decisions))
+        return {
+            "gain_is_shown": analysis.is_shown,
+            "saved_policy": "logged behaviour" if self.is_withheld else "learned",
+            "per": log.timeline.unit,
+            "level": crossfit.LEVEL,
+            "gamma": decisions.gamma,
+            "logged_result": rate,
+            "gain": times(1) if analysis.is_sound else None,
+            "percent_gain": times(100 / abs(rate)) if analysis.is_sound and is_clear else None,
+            "discounted_gain": times(found.step * found.equation.horizon) if analysis.is_sound else None,
+            "horizon": float(found.equation.horizon),
+            "imitation_shortfall": self.shortfall,
+            "changed_share": float(1 - self.advice.iloc[:, -1].mean()),
+            "decisions": len(log),
+            "decisions_left_out": log.left_out,
+            "episodes": len(np.unique(log.episodes)),
+            "allowed_for": {
+                "episode_effects": adjustments.by_episode,
+                "time_knots": adjustments.knots,
+                "seasons": [*adjustments.seasons],
+                "autoregression": [*adjustments.autoregression],
+                "earlier_rows": log.schema.lags,
+            },
+            "checks": [*map(dataclasses.asdict, analysis.checks)],
+        }
+
+
+def improve(build: Callable[[Log], TableModel], log: Log, gamma: float, seed: int, say: Callable[[str], None]) -> Improvement:
+    """:param build: It makes a new agent whose buffer holds a log.
+    :param say: It is told of each stage as that starts.
+    """
+    say(f"Learning a policy, and measuring its gain in {crossfit.FOLDS} folds")
+    analysis = crossfit.analyse(log, gamma, seed)
+    found, adjusted = analysis.specification, imitation.adjusted_log(analysis)
+    log, decisions, observations = found.log, found.equation.decisions, found.log.observations()
+
+    def measure() -> Interval:
+        parts = np.split(observations, range(_CHUNK, len(observations), _CHUNK))
+        actions = np.concatenate([model.predict(part, deterministic=True)[0].reshape(len(part), -1) for part in parts])
+        return crossfit.measure(found, actions[log.rows], actions[log.next_rows])
+
+    say("Training the network that holds the policy and its values")
+    model, actions = build(adjusted).learn_offline(progress_bar=True), analysis.rule(decisions.states)
+    imitation.imitate(model, build(adjusted), actions)
+    shortfall = max(crossfit.measure(found, actions, analysis.rule(decisions.next_states)).mean - measure().mean, 0.0)
+    analysis = dataclasses.replace(analysis, gain=analysis.gain.moved(-shortfall))
+    rows = some(log.rows, _ADVISED)
+    advised = advice.advise(model, log.schema, observations[rows], np.ones(len(rows), bool), crossfit.LEVEL)
+    result = Improvement(model, analysis, shortfall, False, log.table.iloc[rows], advised)
+    if analysis.is_shown:
+        return result
+    # If the log's actions were mostly random, always taking the likeliest is no safer than the learned policy.
+    learned = {name: tensor.clone() for name, tensor in model.policy.state_dict().items()}
+    model._clone_behaviour()
+    if not analysis.is_sound or ((gain := measure()).upper >= 0 and gain.lower >= analysis.gain.lower):
+        return dataclasses.replace(result, is_withheld=True)
+    model.policy.load_state_dict(learned)
+    return result
