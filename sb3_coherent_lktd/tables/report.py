@@ -156,7 +156,7 @@ class Report:
     def html(self, title: str, outcome: str) -> str:
         """:param outcome: What the reward is, in the table's words."""
         # The pictures keep their labels as text, so that the browser's fonts draw any script. A "$" in one is no formula.
-        style = {"text.parse_math": False, "text.usetex": False, "axes.titlesize": 10, "svg.fonttype": "none"}
+        style: Any = {"text.parse_math": False, "text.usetex": False, "axes.titlesize": 10, "svg.fonttype": "none"}
         with matplotlib.rc_context(style), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
             pictures = [_svg(draw()) for draw in (self.gain_picture, self.difference_picture, self.coverage_picture)]

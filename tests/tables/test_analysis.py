@@ -144,6 +144,21 @@ def test_a_gain_is_shown_if_it_is_there(kind, shape, real):
     assert bool(result.specification.log.schema.lags) == (kind == "paid_later")
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table: {"profit": table["profit"] + 1e8},
+        lambda table: {"store": np.arange(len(table)) // 2},
+        lambda table: {"day": table["day"] + 1000 * (table["day"] > 40)},
+        lambda table: {"weather": table["weather"].where(table.index % 5 > 0)},
+    ],
+    ids=["a large offset", "one decision in each episode", "a long closure", "missed readings"],
+)
+def test_a_plain_gain_survives(change):
+    table = made("filled_in_later", 1, (15, 80))[0].table
+    assert crossfit.analyse(read_log(table.assign(**change(table)), **ROLES), 0.8, 0).gain.mean == pytest.approx(10, abs=2.5)
+
+
 def test_one_rare_loss_widens_the_interval_as_an_exact_poisson_bound_does():
     known, _ = made("trend", 0, (10, 80))
     table = known.table.assign(profit=lambda table: table["profit"] + 20 * table["action"])

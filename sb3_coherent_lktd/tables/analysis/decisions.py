@@ -97,8 +97,13 @@ class Decisions:
 
 
 def mean_length(log: Log) -> float:
-    """Return the mean length of a step, in the timeline's unit. It is the step that γ discounts."""
-    return 1.0 if log.timeline.lengths is None else float(np.nanmean(log.timeline.lengths))
+    """Return the mean length of a step, in the timeline's unit. It is the step that γ discounts.
+
+    The longest twentieth is cut down, so that one long closure does not change what γ means.
+    """
+    if (lengths := log.timeline.lengths) is None:
+        return 1.0
+    return float(np.nanmean(np.minimum(lengths, np.nanquantile(lengths, 0.95))))
 
 
 def step_lengths(log: Log) -> np.ndarray:

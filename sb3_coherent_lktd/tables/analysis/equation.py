@@ -71,7 +71,7 @@ class Equation:
         self.rewards = whole - self.shared_noise
         self.whitened_rewards = self.effects.whitening @ self.rewards
         self.reward_moments = self.instruments.T @ self.whitened_rewards
-        floor = 1e-3 * np.sqrt(np.square(decisions.rewards).mean()) or 1.0
+        floor = 1e-7 * np.sqrt(np.square(decisions.rewards).mean()) or 1.0
         self.spread = max(whole.std(), floor)
         #: The rewards' standard deviation without the effects
         self.scale = max(self.plain_effects.remove(whole).std(), 1e-2 * self.spread, floor)

@@ -1,6 +1,7 @@
 """The tests from which the specification and the checks are made. Each returns p-values."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 #: The level at which the regression is extended, and at which a check fails
@@ -42,6 +43,6 @@ def of_groups(labels: np.ndarray, errors: np.ndarray) -> float:
     return float(special.chdtrc(freedom, max(freedom + (sums**2 - squares).sum() * np.sqrt(2 * freedom / variance), 0)))
 
 
-def least(p_values: np.ndarray | list[float]) -> float:
+def least(p_values: ArrayLike) -> float:
     """Return the least of some p-values, with Bonferroni's correction."""
     return min(float(np.min(p_values, initial=1.0)) * max(np.size(p_values), 1), 1.0)

@@ -46,7 +46,8 @@ def specify(log: Log, gamma: float) -> Specification:
     periods = len(np.unique(decisions.ticks))
     knots = periods if periods * _ROWS_PER_PERIOD <= len(log) else int(min(periods, len(log)) ** (1 / 3))
     # Where episodes really end, their lengths are outcomes. Fixed effects are then biased, and are used only if needed.
-    equation = Equation(decisions, Adjustments(not log.terminations.any(), int(np.clip(knots, 1, MAX_KNOTS))))
+    by_episode = decisions.episode_length > 1 and not log.terminations.any()
+    equation = Equation(decisions, Adjustments(by_episode, int(np.clip(knots, 1, MAX_KNOTS))))
     for turn in range(_ROUNDS):
         fit = equation.fit()
         errors = equation.plain_effects.remove(fit.raw_residuals)
