@@ -21,6 +21,7 @@ nav:
       - docs/lktd.md
       - docs/uncertainty.md
       - docs/tables.md
+      - docs/table_analysis.md
       - docs/offline.md
       - docs/zoo.md
       - docs/studies.md
