@@ -7,11 +7,13 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from examples.shop import shop_table
 from sb3_coherent_lktd import PosteriorWarning, evaluate_offline, read_log
 from sb3_coherent_lktd.tables.analysis import crossfit, decisions, estimate, significance
 from sb3_coherent_lktd.tables.analysis.decisions import Decisions
 from sb3_coherent_lktd.tables.analysis.effects import Adjustments, Effects
 from sb3_coherent_lktd.tables.analysis.equation import Equation
+from sb3_coherent_lktd.tables.analysis.specification import specify
 from studies import table_kinds
 from studies.table_kinds import GAMMA, ROLES
 
@@ -157,6 +159,12 @@ def test_a_gain_is_shown_if_it_is_there(kind, shape, real):
 def test_a_plain_gain_survives(change):
     table = made("filled_in_later", 1, (15, 80))[0].table
     assert crossfit.analyse(read_log(table.assign(**change(table)), **ROLES), 0.8, 0).gain.mean == pytest.approx(10, abs=2.5)
+
+
+def test_noise_that_sales_share_with_the_next_stock_is_not_taken_for_history():
+    table = shop_table(30, 60).rename(columns={"order": "action"})
+    found = specify(read_log(table, **ROLES | {"observations": ["place", "stock"]}), 0.8)
+    assert not found.log.schema.lags and not found.equation.adjustments.autoregression
 
 
 def test_one_rare_loss_widens_the_interval_as_an_exact_poisson_bound_does():

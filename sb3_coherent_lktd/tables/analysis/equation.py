@@ -24,8 +24,8 @@ from sb3_coherent_lktd.tables.analysis.features import ridge
 WIDE = 3.0
 #: The least noise that is assumed, over the rewards' standard deviation. A fit with no error would ignore the prior.
 _LEAST_NOISE = 1e-2
-#: The least errors that are tested for patterns, over the same
-_NOTABLE = 0.1
+#: The least errors that are tested for patterns, and what counts as much shared noise, over the same
+_NOTABLE, _MUCH = 0.1, 0.3
 #: The penalty that settles the directions of the features in which the data does not vary
 _RIDGE = 1e-4
 
@@ -79,10 +79,21 @@ class Equation:
     def _shared_noise(self) -> np.ndarray:
         decisions = self.decisions
         following = decisions.discounts[:, None] * decisions.state_features.present(decisions.next_states)
-        both = np.column_stack([following, self.rewards])
-        unexplained = both - self.features @ (self._solver @ (self.plain_instruments.T @ both))
+        unexplained = self.unexplained(np.column_stack([following, self.rewards]))
         within = self.plain_effects.remove(unexplained)
         return unexplained[:, :-1] @ ridge(within[:, :-1], within[:, -1], penalty=1.0)
+
+    def unexplained(self, values: np.ndarray) -> np.ndarray:
+        """Return the residuals of a plain regression on the features, with no prior and no whitening."""
+        return values - self.features @ (self._solver @ (self.plain_instruments.T @ values))
+
+    @property
+    def shares_much_noise(self) -> bool:
+        """If so, a fit's residuals hold much of what its prior has shrunk. That is a pattern in the state, which lasts.
+
+        It cancels in the TD errors, but a test of the residuals alone would take it for lasting errors or for history.
+        """
+        return bool(self.shared_noise.std() > _MUCH * self.scale)
 
     def is_notable(self, errors: np.ndarray) -> bool:
         """Small errors are mostly the features' misfit. Tests would find patterns in them that are of no consequence."""
@@ -167,6 +178,11 @@ class Fit:
     def errors(self) -> np.ndarray:
         """The part of each TD error that the rows before it do not predict."""
         return self.residuals + self.surprises[self.equation.effects.kept]
+
+    @property
+    def testable(self) -> list[np.ndarray]:
+        """The errors in which to look for what the regression lacks. The residuals alone show a fault in the rewards best."""
+        return [self.errors] if self.equation.shares_much_noise else [self.residuals, self.errors]
 
     @cached_property
     def weighted_errors(self) -> np.ndarray:

@@ -41,7 +41,7 @@ def find(log: Log, fit: Fit) -> Finding:
         instruments = fit.test_instruments(features := effects.whitening @ plain)
         # What the state and the effects determine already, such as yesterday's weekday, cannot be tested.
         places = np.flatnonzero(np.abs((instruments * features).sum(0)) > 1e-3 * np.square(features).sum(0))
-        for errors in filter(fit.equation.is_notable, (fit.residuals, fit.errors)):
+        for errors in filter(fit.equation.is_notable, fit.testable):
             tests += zip(
                 [cells[place] for place in places], significance.of_slopes(instruments[:, places], errors), strict=True
             )

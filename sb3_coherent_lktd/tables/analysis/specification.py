@@ -50,7 +50,8 @@ def specify(log: Log, gamma: float) -> Specification:
     equation = Equation(decisions, Adjustments(by_episode, int(np.clip(knots, 1, MAX_KNOTS))))
     for turn in range(_ROUNDS):
         fit = equation.fit()
-        errors = equation.plain_effects.remove(fit.raw_residuals)
+        residuals = equation.unexplained(equation.rewards) if equation.shares_much_noise else fit.raw_residuals
+        errors = equation.plain_effects.remove(residuals)
         if not _is_close(found := _autoregression(equation, errors), equation.adjustments.autoregression):
             equation = Equation(decisions, dataclasses.replace(equation.adjustments, autoregression=found))
             fit = equation.fit()
@@ -125,5 +126,5 @@ def _more_effects(fit: Fit, errors: np.ndarray) -> Adjustments:
     for knots in 2 * found.knots, 4 * found.knots:
         if knots <= min(MAX_KNOTS, len(ticks) // _ROWS_PER_PERIOD):
             options.append((ranks * knots // len(distinct), dataclasses.replace(found, knots=knots)))
-    p_values = [significance.of_groups(labels, fit.residuals) for labels, _ in options]
+    p_values = [significance.of_groups(labels, fit.testable[0]) for labels, _ in options]
     return options[int(np.argmin(p_values))][1] if significance.least(p_values) < LEVEL else found
