@@ -65,9 +65,11 @@ def _table(runs: pd.DataFrame) -> str:
 def report(study: Measurement) -> str:
     lengths = ", ".join(f"{steps:,} on {task}" for task, steps in (DQN_TASKS | DDPG_TASKS).items())
     return (
-        f"# Ablations\n\nFrom `python -m studies.ablation`. A cell has one score for each of the seeds {SEEDS}: the mean return "
-        f"of two episodes each after a half, three quarters and all of a run. The steps of a run are {lengths}. For DeepSea "
-        f"{SEA_SIZE} the score is the episodes until 16 of the last 20 find the goal, and a run gives up at {SEA_EPISODES}.\n\n"
+        f"# Ablations\n\nFrom `python -m studies.ablation`. A cell has one score for each of the seeds {SEEDS}: "
+        "the mean return of two episodes each after a half, three quarters and all of a run. "
+        f"The steps of a run are {lengths}. For DeepSea "
+        f"{SEA_SIZE} the score is the episodes "
+        f"until 16 of the last 20 find the goal, and a run gives up at {SEA_EPISODES}.\n\n"
         f"## CoherentDQN\n\n{_table(study.frame(dqn))}\n\n## CoherentDDPG\n\n{_table(study.frame(ddpg))}\n"
     )
 

@@ -4,6 +4,8 @@ environments:
   HalfCheetah-v5: {steps: 5e4}
   Walker2d-v5: {steps: 5e4}
   Ant-v5: {steps: 5e4}
-seeds: 701-705
+seeds: 801-802
+eval_freq: 10000
+eval_episodes: 5
 arms:
   CoherentDDPG: {algo: coherent_ddpg}

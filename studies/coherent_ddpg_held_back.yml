@@ -1,4 +1,4 @@
-# Two tasks on which CoherentDDPG had never run. Both arms have their defaults: RL Zoo has no SAC entry for Pusher-v5, and
+# Two tasks on which no default was chosen. Both arms have their defaults: RL Zoo has no SAC entry for Pusher-v5, and
 # its entry for the lander acts at random for 10,000 steps.
 environments:
   LunarLanderContinuous-v3: {steps: 1.5e4, scale: [-200, 250]}

@@ -24,11 +24,12 @@ from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.lstd import encoding
 from sb3_coherent_lktd.lstd.steps import in_chunks
-from sb3_coherent_lktd.offline import advice, dataset, sources
-from sb3_coherent_lktd.offline.table_files import Table
+from sb3_coherent_lktd.offline import building, dataset, sources
 from sb3_coherent_lktd.offline.training import OfflineAlgorithm
 from sb3_coherent_lktd.posterior.critics import Critic
 from sb3_coherent_lktd.posterior.intervals import Intervals, read_buffer
+from sb3_coherent_lktd.tables import advice
+from sb3_coherent_lktd.tables.files import Table
 
 SelfMember = TypeVar("SelfMember", bound="MemberAlgorithm")
 
@@ -210,7 +211,7 @@ class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
             mapping of arrays.
         :param kwargs: The constructor's arguments. There is no random warm-up unless ``learning_starts`` is given.
         """
-        return advice.from_transitions(cls, data, policy, observation_space, action_space, **kwargs)
+        return building.from_transitions(cls, data, policy, observation_space, action_space, **kwargs)
 
     def _add_log(self, logged: dataset.Dataset) -> None:
         super()._add_log(logged)
