@@ -15,7 +15,6 @@ def fetch_reach(**kwargs: Any) -> gym.Env[Any, Any]:
     return gym.make("gymnasium_robotics:FetchReach-v4", **kwargs)
 
 
-gym.register("CartpoleSwingupSparse-v0", control_suite, kwargs={"task": "cartpole-swingup_sparse"})
 gym.register("BallInCup-v0", control_suite, kwargs={"task": "ball_in_cup-catch"})
 gym.register("SparseReacher-v0", control_suite, kwargs={"task": "reacher-easy"})
 gym.register("FetchReachSparse-v0", fetch_reach)

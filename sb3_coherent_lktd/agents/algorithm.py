@@ -241,7 +241,8 @@ class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
         - ``supported``: whether the log has rows like this one.
         - ``as_logged``: whether the action is what the log usually does there, for want of a clearly better one.
 
-        :param table: A DataFrame, or the path of a CSV or a Parquet file. Columns go by name, and others are ignored.
+        :param table: A DataFrame, or the path of a file that ``read_log`` reads. Columns go by name, and others are ignored.
+            If earlier rows matter to the policy, give each episode's recent rows, with their actions.
         """
         return advice.predict_table(self, table, level)
 
