@@ -74,7 +74,7 @@ def _run(args: argparse.Namespace) -> None:
         lambda stage: print(stage, flush=True),
     )
     # The policy goes first, so that it is kept whatever happens to the report.
-    result.model.save(args.out / "policy.zip", include=["intervals"])
+    result.model.save(args.out / "policy.zip")
     figures = result.figures()
     _write(args.out / "result.json", json.dumps(figures, indent=2, ensure_ascii=False) + "\n")
     earned, spent = (" plus ".join(names or ()) for names in (args.rewards, args.costs))

@@ -1,4 +1,4 @@
-"""Take each rule out of an agent in turn, and see what its first steps of learning lose. It needs the `dmc` extra.
+"""Take each rule out of CoherentDQN in turn, and see what its first steps of learning lose.
 
 python -m studies.ablation   # runs what results/ablation.jsonl lacks, and writes ablation.md
 """
@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 
-from sb3_coherent_lktd import CoherentDDPG, CoherentDQN, envs
+from sb3_coherent_lktd import CoherentDQN, envs
 from studies.measuring import Measurement, table
 from studies.training import learning_curve, make_task
 
@@ -24,37 +24,21 @@ DQN_ARMS: dict[str, dict[str, Any]] = {
     "A fixed gain": {"config": {"gain_rate": 0}},
     "No dither": {"config": {"dither": 0}},
 }
-DDPG_ARMS: dict[str, dict[str, Any]] = {
-    DEFAULTS: {},
-    "No bold episodes": {"config": {"bold_episodes": 0}},
-    "Features of length 1": {"config": {"state_scale": 1}},
-    "The critics' damping for the actor": {"config": {"actor_damping": 0.04, "actor_gain": 0.18, "min_trace": 1e-6}},
-}
 #: For each task, the steps of a run
 DQN_TASKS = {"CartPole-v1": 4000, "MountainCar-v0": 6000, "Acrobot-v1": 4000}
-DDPG_TASKS = {"MountainCarContinuous-v0": 6000, "cheetah-run": 9000, "walker-walk": 9000}
 SEA_SIZE, SEA_EPISODES = 12, 300
 SEEDS = [811, 812]
 
 
-def _score(cls: type[CoherentDQN | CoherentDDPG], arguments: dict[str, Any], task: str, steps: int, seed: int) -> float:
-    """Return the mean of the evaluations after a half, three quarters and all of a run."""
-    model = cls("MlpPolicy", make_task(task), seed=seed, device="cpu", **arguments)
-    curve = learning_curve(model, task, seed, {steps * quarters // 4: 2 for quarters in (2, 3, 4)})
-    return float(np.mean([point["return"] for point in curve]))
-
-
 def dqn(arm: str, task: str, seed: int) -> dict[str, float]:
     if task in DQN_TASKS:
-        return {"score": _score(CoherentDQN, DQN_ARMS[arm], task, DQN_TASKS[task], seed)}
+        model = CoherentDQN("MlpPolicy", make_task(task), seed=seed, device="cpu", **DQN_ARMS[arm])
+        curve = learning_curve(model, task, seed, {DQN_TASKS[task] * quarters // 4: 2 for quarters in (2, 3, 4)})
+        return {"score": float(np.mean([point["return"] for point in curve]))}
     env = gym.make(envs.DEEP_SEA_ID, size=SEA_SIZE, mapping_seed=seed)
     model = CoherentDQN("MlpPolicy", env, train_freq=1, seed=seed, device="cpu", **DQN_ARMS[arm])
     model.learn(SEA_EPISODES * SEA_SIZE, lambda *_: sum(list(model.ep_success_buffer)[-20:]) < 16)
     return {"score": model.num_timesteps // SEA_SIZE}
-
-
-def ddpg(arm: str, task: str, seed: int) -> dict[str, float]:
-    return {"score": _score(CoherentDDPG, DDPG_ARMS[arm], task, DDPG_TASKS[task], seed)}
 
 
 def _table(runs: pd.DataFrame) -> str:
@@ -63,24 +47,19 @@ def _table(runs: pd.DataFrame) -> str:
 
 
 def report(study: Measurement) -> str:
-    lengths = ", ".join(f"{steps:,} on {task}" for task, steps in (DQN_TASKS | DDPG_TASKS).items())
+    lengths = ", ".join(f"{steps:,} on {task}" for task, steps in DQN_TASKS.items())
     return (
-        f"# Ablations\n\nFrom `python -m studies.ablation`. A cell has one score for each of the seeds {SEEDS}: "
+        f"# An ablation of CoherentDQN\n\nFrom `python -m studies.ablation`. A cell has one score for each of the seeds {SEEDS}: "
         "the mean return of two episodes each after a half, three quarters and all of a run. "
         f"The steps of a run are {lengths}. For DeepSea "
         f"{SEA_SIZE} the score is the episodes "
         f"until 16 of the last 20 find the goal, and a run gives up at {SEA_EPISODES}.\n\n"
-        f"## CoherentDQN\n\n{_table(study.frame(dqn))}\n\n## CoherentDDPG\n\n{_table(study.frame(ddpg))}\n"
+        f"{_table(study.frame(dqn))}\n"
     )
 
 
-CASES = [
-    (measure, {"arm": arm, "task": task, "seed": seed})
-    for seed in SEEDS
-    for measure, arms, tasks in [(dqn, DQN_ARMS, [*DQN_TASKS, f"DeepSea {SEA_SIZE}"]), (ddpg, DDPG_ARMS, DDPG_TASKS)]
-    for arm in arms
-    for task in tasks
-]
+TASKS = *DQN_TASKS, f"DeepSea {SEA_SIZE}"
+CASES = [(dqn, {"arm": arm, "task": task, "seed": seed}) for seed in SEEDS for arm in DQN_ARMS for task in TASKS]
 STUDY = Measurement("ablation", CASES, report)
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What the two agents share: their arguments, their training loop, and their way to logs and to intervals."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
@@ -91,14 +91,10 @@ class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
     def _read_config(self) -> AgentConfig:
         """Return the constants. What is given to ``load`` changes those that were saved, and not the defaults."""
         read, saved = self.policy_base.config_class.read, self._saved_header.get("config")
-        given = read(self.config)
-        if not self._saved_header:
-            return given
-        config, changed = read(saved), [*self.config] if isinstance(self.config, Mapping) else []
-        for name in changed:
-            if name in STRUCTURAL and getattr(given, name) != getattr(config, name):
-                checks.refuse(name, getattr(given, name), f"{getattr(config, name)}, as the saved weights need")
-            setattr(config, name, getattr(given, name))
+        config, before = read(self.config, saved), read(saved)
+        for name in STRUCTURAL if self._saved_header else ():
+            if getattr(config, name, None) != getattr(before, name, None):
+                checks.refuse(name, getattr(config, name), f"{getattr(before, name)}, as the saved weights need")
         return config
 
     def _setup_model(self) -> None:
@@ -110,6 +106,7 @@ class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
         super()._setup_model()
         self.n_steps = n_steps
         self._intervals = Intervals()
+        self._follow_environments()
         unused = self.self_set + (() if self.policy.learner.moving.trains_extractor() else _FOR_EXTRACTOR)
         if ignored := [name for name in self._given if name in unused]:
             warnings.warn(f"{checks.listed(ignored)}: no effect, as {type(self).__name__} sets its own.", stacklevel=4)
@@ -126,9 +123,13 @@ class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         self._last_episode_starts = dones
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        if self.gradient_steps == self._chosen_gradient_steps:  # Each transition is then learned from as often as with one.
+    def _follow_environments(self) -> None:
+        """Unless the user has set ``gradient_steps``, learn from each transition as often as with one environment."""
+        if self.gradient_steps == self._chosen_gradient_steps:
             self.gradient_steps = self._chosen_gradient_steps = self.n_envs
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._follow_environments()
         return super()._setup_learn(*args, **kwargs)
 
     def _trainer(self) -> Trainer:
@@ -250,7 +251,7 @@ class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
         raise NotImplementedError
 
     def _attachments(self) -> dict[str, Callable[[bool], Any]]:
-        return {"intervals": lambda in_full: self._intervals.state_dict(self._critic(), in_full)}
+        return {"intervals": lambda may_solve: self._intervals.state_dict(self._critic(), may_solve)}
 
     def _load_attachments(self, path: saving.ModelPath) -> None:
         self._intervals.load_from_zip(path, self)
@@ -263,6 +264,7 @@ class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
             kwargs |= {"n_steps": n_steps or 1, "_chooses_steps": n_steps is None}
         if "gradient_steps" in changes:
             kwargs["_chosen_gradient_steps"] = None
+        kwargs["config"] = changes.get("config")  # The saved constants come from the file's header.
         return super().load(path, *args, **kwargs, _given=[name for name in kwargs if name in cls.self_set])
 
     def _values_to_save(self) -> dict[str, Any]:

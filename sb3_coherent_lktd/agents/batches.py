@@ -7,6 +7,7 @@ import torch as th
 from torch import Tensor
 
 from sb3_coherent_lktd.agents.members import Members
+from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.normalization import weight_of_newest
 from sb3_coherent_lktd.common.replay import Batch, each
 
@@ -43,6 +44,7 @@ def follow_statistics(critic: Members, batch: Batch, features: Features, are_lea
     :param are_learned: Whether training changes the features, so that their statistics have to keep up.
     """
     config, outcome, size = critic.config, batch.outcomes[0], len(batch.actions)
+    checks.check_finite("observation", features.learned.sum().item())  # It would spoil the statistics for good.
     critic.returns.follow(outcome.rewards, outcome.discounts, batch.ends, config.centre_values)
     batches = critic.returns.moments.batches
     if batches <= config.early_batches or batches % config.normalization_interval == 0:

@@ -87,8 +87,11 @@ class AgentConfig(StepConfig, TargetConfig, NormalizationConfig, PriorConfig, Cl
     """What both agents have."""
 
     @classmethod
-    def read(cls: type[SelfConfig], changes: Any) -> SelfConfig:
-        """Return the defaults with a user's changes. A wrong value is refused, and an unknown key with the nearest one."""
+    def read(cls: type[SelfConfig], changes: Any, base: Mapping[str, Any] | None = None) -> SelfConfig:
+        """Return the defaults with a user's changes. A wrong value is refused, and an unknown key with the nearest one.
+
+        :param base: Values that take the place of the defaults.
+        """
         changes = vars(changes) if isinstance(changes, cls) else {} if changes is None else changes
         if not isinstance(changes, Mapping):
             checks.refuse("config", changes, "a mapping, such as {'critic_gain': 0.2}")
@@ -97,7 +100,7 @@ class AgentConfig(StepConfig, TargetConfig, NormalizationConfig, PriorConfig, Cl
                 raise ValueError(f"`{key}` is an argument of the class itself. Move it out of `config`.")
             if key not in cls.readers():
                 raise ValueError(f"`config` has no `{key}`. {checks.suggestion(str(key), cls.readers())}")
-        return cls(**changes)
+        return cls(**{**(base or {}), **changes})
 
 
 @dataclass
@@ -144,6 +147,12 @@ class DQNConfig(AgentConfig):
     #: The safe policy leaves the usual action for one whose lead is so many of its standard deviations, times the root of
     #: how much more often the usual one is taken.
     required_lead: float = setting(0.5, checks.non_negative)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.gain_rate and not self.min_gain <= self.critic_gain <= self.max_gain:
+            allowed = f"from `min_gain`={self.min_gain} to `max_gain`={self.max_gain}, unless `gain_rate` is 0"
+            checks.refuse("critic_gain", self.critic_gain, allowed)
 
 
 @dataclass

@@ -86,7 +86,7 @@ class Learner(nn.Module):
         """End an update, whose TD errors had this mean size, by moving the averages."""
         self.updates += 1
         self.error += weight_of_newest(self.updates, 0.01) * (error - self.error)
-        rate = self.config.target_rate * math.sqrt(self.base_gain / self.config.critic_gain)
+        rate = min(self.config.target_rate * math.sqrt(self.base_gain / self.config.critic_gain), 1.0)
         th._foreach_lerp_(averaged.weights(), self.moving.weights(), rate)
         for kept, newest in zip(averaged.features_extractor.buffers(), self.moving.features_extractor.buffers(), strict=True):
             kept.copy_(newest)

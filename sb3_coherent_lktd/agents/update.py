@@ -1,5 +1,6 @@
 """One update of either agent, online or from a log."""
 
+import math
 from typing import NamedTuple, cast
 
 import torch as th
@@ -83,7 +84,8 @@ def _bounds(critic: Members, batch: Batch) -> tuple[float, float]:
     """
     moments, margin = critic.returns.moments, 0.0 if batch.is_relabelled else critic.prior_size
     low, high = ((end - critic.value_offset) / critic.value_scale for end in (moments.low, moments.high))
-    return low - margin, high + margin
+    # With no discount, rewards of one sign make both ends infinite alike. An end that has not been seen yet may stop them.
+    return -math.inf if low == math.inf else low - margin, math.inf if high == -math.inf else high + margin
 
 
 @th.enable_grad()

@@ -1,8 +1,9 @@
 """What every algorithm here adds to its parent: settings, versioned files, and a stop at the first non-finite step."""
 
+import contextlib
 import copy
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +27,8 @@ class CheckedAlgorithm(BaseAlgorithm):
     settings: Settings = Settings()
     #: The attributes in the file that the model was loaded from, with nothing unpickled. Empty if it was not loaded.
     _saved_header: dict[str, Any] = {}  # noqa: RUF012
+    #: Whether training is under way, so that a save is a callback's checkpoint
+    _is_learning = False
 
     @property
     def _loaded_format(self) -> int | None:
@@ -54,8 +57,17 @@ class CheckedAlgorithm(BaseAlgorithm):
         """Train, with the arguments of SB3's ``learn``. TensorBoard's run is named after the class by default."""
         if len(args) < 2 and kwargs.get("tb_log_name") is None:
             kwargs["tb_log_name"] = type(self).__name__
-        with keeping_grad_mode():
+        with self._learning():
             return super().learn(total_timesteps, callback, *args, **kwargs)  # type: ignore[safe-super]
+
+    @contextlib.contextmanager
+    def _learning(self) -> Iterator[None]:
+        before, self._is_learning = self._is_learning, True
+        try:
+            with keeping_grad_mode():
+                yield
+        finally:
+            self._is_learning = before
 
     def predict(self, observation: Any, *args: Any, **kwargs: Any) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         checks.check_observation(observation)
@@ -92,7 +104,7 @@ class CheckedAlgorithm(BaseAlgorithm):
             self._good_statistics = [(each, (each.mean, each.var, each.count)) for each in every]
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "settings", "_saved_header", "_good_statistics"]
+        return [*super()._excluded_save_params(), "settings", "_saved_header", "_good_statistics", "_is_learning"]
 
     def _values_to_save(self) -> dict[str, Any]:
         """What is saved beside the attributes, or in their place. Each setting has its own name, for ``custom_objects``."""
@@ -101,7 +113,7 @@ class CheckedAlgorithm(BaseAlgorithm):
     def _attachments(self) -> dict[str, Callable[[bool], Any]]:
         """Return what gives the state of each further file of the zip, by the name that ``exclude`` knows it by.
 
-        Each is told whether ``include`` names it, which is how a user asks for one that takes long to make.
+        Each is told whether it may take seconds. That would hold training up, so a checkpoint has to name it in ``include``.
         """
         return {}
 
@@ -115,7 +127,7 @@ class CheckedAlgorithm(BaseAlgorithm):
         vars(flat).update(self._values_to_save())
         super(CheckedAlgorithm, flat).save(content, exclude, [name for name in include if name not in attached])
         for name, get_state in attached.items():
-            if name not in exclude and (state := get_state(name in include)) is not None:
+            if name not in exclude and (state := get_state(name in include or not self._is_learning)) is not None:
                 saving.attach(content, name, state)
         with saving.replacing(path, "zip") as file:
             file.write(content.getbuffer())

@@ -23,6 +23,14 @@ _MOVED = {
     "chains.learner": {"Learner": "agents.learner:Learner"},
     "critic.settings": {"MemberSettings": "agents.settings:MemberSettings"},
     "critic.learner": {"Learner": "agents.learner:Learner"},
+    # A network that was saved alone holds the whole learner, through a hook on its extractor. Only the hook is ever used.
+    "critic.actions": {name: f"agents.actions:{name}" for name in ("OneOutput", "OutputPerDimension", "AsInput")},
+    "critic.behaviour": {"BehaviourModel": "agents.behaviour:BehaviourModel"},
+    "critic.config": {"CriticConfig": "agents.config:DQNConfig", "ActorCriticConfig": "agents.config:DDPGConfig"},
+    "critic.frozen": {"FrozenFeatures": "agents.frozen:FrozenFeatures"},
+    "critic.perceptrons": {"Perceptrons": "agents.perceptrons:Perceptrons"},
+    "critic.prior": {"Prior": "agents.prior:Prior"},
+    "critic.units": {"Units": "common.normalization:Normalizer", "RewardMoments": "common.returns:Moments"},
     "chains.network": {"ChainNetwork": "agents.q_network:EnsembleQNetwork"},
     "lktd.follower": {"_Hook": "common.calls:WeakCall"},
 }

@@ -7,6 +7,7 @@ import numpy as np
 import torch as th
 from torch import Tensor, nn
 
+from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.normalization import weight_of_newest
 
 #: The most steps that a return is taken to span, where nothing discounts or ends it
@@ -65,6 +66,7 @@ class ReturnStatistics(nn.Module):
 
         :param centre: Whether to measure the values from their mean, and not from 0.
         """
+        checks.check_finite("reward", rewards)
         moments, count = self.moments, len(rewards)
         moments.batches += 1
         weight = weight_of_newest(moments.batches, 1e-4)

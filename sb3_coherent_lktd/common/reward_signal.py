@@ -77,12 +77,20 @@ def _column_space(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarr
     return left[:, kept], values[kept], right[kept]
 
 
+def _moments(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's mean and scale. Standardized columns make the tests independent of the actions' units."""
+    means = columns.mean(0)
+    return means, np.maximum(columns.std(0), 1e-3 * np.abs(means)).clip(1e-100)
+
+
 class _CostFit:
     """The least-squares fit of an episode's rewards by a constant and by as many action costs as its length allows."""
 
     def __init__(self, costs: np.ndarray, rewards: np.ndarray) -> None:
         self.steps, self.width = len(rewards), max(len(rewards) // _STEPS_PER_COLUMN - 1, 0)
-        self.basis, self.singular_values, self.directions = _column_space(np.c_[np.ones(self.steps), costs[:, : self.width]])
+        self.means, self.scales = _moments(costs[:, : self.width])
+        design = np.c_[np.ones(self.steps), (costs[:, : self.width] - self.means) / self.scales]
+        self.basis, self.singular_values, self.directions = _column_space(design)
         self.coordinates = self.basis.T @ rewards
         self.residuals = rewards - self.basis @ self.coordinates
         self.freedom = self.steps - len(self.singular_values)
@@ -95,7 +103,9 @@ class _CostFit:
 
     def _is_predictable(self, actions: np.ndarray) -> bool:
         """An F-test of whether the last residual or the action predicts the next residual, as with most dense rewards."""
-        added = np.c_[np.r_[0, self.residuals[:-1]] / self.noise_std, actions[:, : self.freedom // 2]]
+        added = np.c_[np.r_[0, self.residuals[:-1]], actions[:, : self.freedom // 2]]
+        means, scales = _moments(added)
+        added = (added - means) / scales
         basis = _column_space(added - self.basis @ (self.basis.T @ added))[0]
         explained, count = np.square(basis.T @ self.residuals).sum() / self.squared_error, basis.shape[1]
         return count > 0 and special.betainc((self.freedom - count) / 2, count / 2, max(1 - explained, 0)) < FALSE_ALARMS
@@ -116,7 +126,7 @@ class _CostFit:
 
         It is 0 if this episode's actions varied too little to tell what the other's would have cost.
         """
-        row = np.r_[1, other.mean_costs[: self.width]]
+        row = np.r_[1, (other.mean_costs[: self.width] - self.means) / self.scales]
         inside = self.directions @ row
         if np.linalg.norm(row - inside @ self.directions) > _ROUNDING * np.linalg.norm(row):
             return 0.0

@@ -279,7 +279,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
 
     def _attachments(self) -> dict[str, Callable[[bool], Any]]:
         return {
-            "intervals": lambda in_full: self._intervals.state_dict(self._critic(), in_full),
+            "intervals": lambda may_solve: self._intervals.state_dict(self._critic(), may_solve),
             "ensemble": lambda _: self.ensemble.state_dict(),
         }
 

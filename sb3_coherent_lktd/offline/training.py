@@ -18,7 +18,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_coherent_lktd.common import checks, saving
-from sb3_coherent_lktd.common.calls import evaluating, keeping_grad_mode
+from sb3_coherent_lktd.common.calls import evaluating
 from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm, deal_out
 from sb3_coherent_lktd.offline import dataset, sources
 from sb3_coherent_lktd.posterior.critics import BoxCritic, ChoiceCritic
@@ -97,7 +97,6 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
             self.replay_buffer = replay_buffer
         super()._store_transition(replay_buffer, *args, **kwargs)
 
-    @keeping_grad_mode()
     def learn_offline(
         self: SelfOffline, n_updates: int | None = None, callback: MaybeCallback = None, progress_bar: bool = False
     ) -> SelfOffline:
@@ -120,10 +119,11 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
             self._logger = utils.configure_logger(self.verbose, self.tensorboard_log, type(self).__name__, first == 0)
         self._is_offline = True
         try:
-            callback = self._init_callback(callback, progress_bar)
-            callback.on_training_start(locals(), globals())
-            self._run_offline(n_updates, is_open, callback)
-            callback.on_training_end()
+            with self._learning():
+                callback = self._init_callback(callback, progress_bar)
+                callback.on_training_start(locals(), globals())
+                self._run_offline(n_updates, is_open, callback)
+                callback.on_training_end()
         finally:
             self._is_offline = False
         return self

@@ -101,9 +101,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         self._write(path, solve=True)
 
     def _write(self, path: saving.ModelPath, solve: bool) -> None:
-        state = self.ensemble.state_dict() | {
-            "intervals": self._intervals.state_dict(self._critic(), in_full=True) if solve else None
-        }
+        state = self.ensemble.state_dict() | {"intervals": self._intervals.state_dict(self._critic()) if solve else None}
         with saving.replacing(path, "pt") as file:
             th.save(state, file)  # type: ignore[arg-type]
 

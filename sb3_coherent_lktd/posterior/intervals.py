@@ -18,7 +18,7 @@ from sb3_coherent_lktd.common.calls import evaluating
 from sb3_coherent_lktd.lstd import encoding, errors, solver, support
 from sb3_coherent_lktd.lstd.basis import Basis
 from sb3_coherent_lktd.lstd.encoding import Rows
-from sb3_coherent_lktd.lstd.steps import CHUNK, identify, sampling_chances
+from sb3_coherent_lktd.lstd.steps import CHUNK, sampling_chances
 from sb3_coherent_lktd.posterior.critics import ChoiceCritic, Critic
 
 DRAWS = 64
@@ -27,8 +27,6 @@ MAX_ROWS, MAX_NUMBERS, MAX_STEPS = 400_000, 2**27, 20_000
 #: With more distinct steps than this the basis may be too coarse, and the critic's values join it. With fewer, the critic
 #: has fitted their noise.
 FEW_STEPS = 4 * solver.CENTRES
-#: The same limits on the rows and the distinct steps when a model is saved, so that no checkpoint holds training up
-QUICK_ROWS, QUICK_STEPS = 30_000, 2000
 _LOCK = threading.RLock()
 
 
@@ -99,12 +97,11 @@ class Intervals:
     """
 
     _solved: _Solved | None = None
+    #: Whether the model was loaded from a checkpoint, which has no solve
+    _was_skipped = False
 
-    def get(self, critic: Critic | None, quickly: bool = False) -> QSamples | None:
-        """Return ``None`` also if there is no data to solve on, and nothing was loaded for these weights.
-
-        :param quickly: Whether a solve on a sample of the buffer will do, if there is no full one already.
-        """
+    def get(self, critic: Critic | None) -> QSamples | None:
+        """Return ``None`` also if there is no data to solve on, and nothing was loaded for these weights."""
         if critic is None:
             return None
         model = critic.model
@@ -115,21 +112,31 @@ class Intervals:
             if isinstance(buffer, ReplayBuffer) and buffer.size():
                 data = buffer.pos, buffer.size(), buffer.rewards[: buffer.size()].sum().item(), model.gamma
                 if not self._solved or data != self._solved.data:
-                    if quickly and buffer.size() * buffer.n_envs > QUICK_STEPS:
-                        return _solve_quickly(critic, buffer)
                     samples = _solve(critic, read_buffer(buffer, model.get_vec_normalize_env()))
                     self._solved = _Solved(samples, _fingerprint(model), data)
+            if self._was_skipped and not self._solved:
+                raise ValueError(
+                    "This model was saved during training, when `save` does not solve for the intervals. Give it its data "
+                    'with `load_replay_buffer`, or save such checkpoints with `include=["intervals"]`.'
+                )
             return self._solved.samples if self._solved else None
 
-    def state_dict(self, critic: Critic | None, in_full: bool = False) -> dict[str, Any] | None:
+    def state_dict(self, critic: Critic | None, may_solve: bool = True) -> dict[str, Any] | None:
+        """:param may_solve: Whether there is time for a solve. If not, the state is empty, which marks it as skipped."""
+        buffer = critic and vars(critic.model).get("replay_buffer")
+        if critic and (not may_solve or (self._was_skipped and not (isinstance(buffer, ReplayBuffer) and buffer.size()))):
+            return {}
         try:
-            samples = self.get(critic, quickly=not in_full)
+            samples = self.get(critic)
         except Exception as error:  # The weights matter more, and a user's buffer or network may fail in any way.
             warnings.warn(f"The model is saved without its intervals, as solving for them failed: {error!r}", stacklevel=3)
             return None
         return None if samples is None else dataclasses.asdict(samples)
 
     def load_state_dict(self, state: dict[str, Any], model: Any) -> None:
+        self._was_skipped = not state
+        if self._was_skipped:
+            return
         samples = dataclasses.replace(QSamples(**state), basis=Basis(**state["basis"]))
         self._solved = _Solved(samples, _fingerprint(model), None)
 
@@ -169,18 +176,9 @@ def read_buffer(buffer: ReplayBuffer, normalizer: Any, size: int = MAX_ROWS) -> 
     )
 
 
-def _solve_quickly(critic: Critic, buffer: ReplayBuffer) -> QSamples:
-    """Solve at a cost that does not grow with the buffer. The intervals are those of the sample, and so are wider."""
-    normalizer = critic.model.get_vec_normalize_env()
-    rows = read_buffer(buffer, normalizer, QUICK_ROWS)
-    distinct = len(identify(rows.observations, rows.actions, rows.next_observations)[1])
-    return _solve(critic, rows if distinct <= QUICK_STEPS else read_buffer(buffer, normalizer, QUICK_STEPS), distinct)
-
-
 @th.inference_mode(False)
 @th.no_grad()
-def _solve(critic: Critic, rows: Rows, distinct: int = 0) -> QSamples:
-    """:param distinct: How many distinct steps there are in the data that the rows are a sample of."""
+def _solve(critic: Critic, rows: Rows) -> QSamples:
     model = critic.model
     with evaluating(model.policy):
         steps, first, units = encoding.distinct_steps(
@@ -189,7 +187,7 @@ def _solve(critic: Critic, rows: Rows, distinct: int = 0) -> QSamples:
         bounds = steps.return_range()
         steps = critic.with_policy(steps, rows.at(first))
     steps = steps.sample(MAX_STEPS)
-    uses_critic = max(len(steps), distinct) > FEW_STEPS or encoding.has_images(model.observation_space)
+    uses_critic = len(steps) > FEW_STEPS or encoding.has_images(model.observation_space)
     middle, spread = steps.guesses.mean().item(), steps.guesses.std(correction=0).item() or 1.0
     for name in "guesses", "next_guesses", "options":
         if (values := getattr(steps, name)) is not None:

@@ -78,6 +78,8 @@ def test_the_updates_follow_the_number_of_environments_unless_they_are_set(cls, 
     loaded = cls.load(saved(model), toy_envs(7, 7, **actions(cls))).learn(4)
     assert loaded.gradient_steps == (1 if given else 2)
     assert cls.load(saved(model), toy_envs(7, 7, **actions(cls)), gradient_steps=5).learn(4).gradient_steps == 5
+    model.gradient_steps = 1
+    assert model.learn(10).gradient_steps == 1
 
 
 @both
@@ -131,6 +133,38 @@ def test_a_shift_of_the_rewards_only_shifts_the_values(cls):
     for shift in 5, -20:
         values = network_values(plain)
         np.testing.assert_allclose(network_values(train(shift)) - shift / (1 - 0.9), values, atol=0.01 * values.std())
+
+
+@both
+def test_load_takes_a_changed_config_in_any_form(cls):
+    model = make(cls)
+    file, model.config.target_rate = saved(model), 0.5
+    for arguments in {"config": model.config}, {"custom_objects": {"config": {"target_rate": 0.5}}}:
+        assert cls.load(file, **arguments).config.target_rate == 0.5
+
+
+def test_a_first_gain_outside_its_limits_is_refused():
+    with pytest.raises(ValueError, match="`critic_gain` must be from `min_gain`"):
+        make(CoherentDQN, config={"critic_gain": 1e-3})
+    assert make(CoherentDQN, config={"critic_gain": 1e-3, "gain_rate": 0}).learn(30).policy.learner.gain == 1e-3
+
+
+@both
+@pytest.mark.parametrize("reward", [-1, 1])
+def test_it_trains_with_no_discount_before_any_episode_has_ended(cls, reward):
+    env = gym.wrappers.TransformReward(ToyEnv(**actions(cls)), lambda _: reward)
+    assert (reward * network_values(make(cls, env, gamma=1.0).learn(30)).mean(0) > 0).all()
+
+
+@both
+@pytest.mark.parametrize("name", ["reward", "observation"])
+def test_a_nan_in_the_buffer_leaves_the_model_as_it_was(cls, name):
+    model = make(cls).learn(30)
+    before = network_values(model)
+    getattr(model.replay_buffer, f"{name}s")[:] = np.nan
+    with pytest.raises(ValueError, match=f"Non-finite {name}"):
+        model.train(1, 16)
+    np.testing.assert_array_equal(network_values(model), before)
 
 
 @both

@@ -11,6 +11,8 @@ from stable_baselines3 import DQN
 
 import sb3_coherent_lktd
 from sb3_coherent_lktd import CoherentDDPG, CoherentDQN, QEnsembleCallback
+from sb3_coherent_lktd.agents.actor import AveragedActor
+from sb3_coherent_lktd.agents.q_network import EnsembleQNetwork
 from tests.helpers import ToyEnv, weights
 from tests.lktd.helpers import discrete_env
 
@@ -60,6 +62,15 @@ def test_a_policy_that_was_saved_alone_opens(cls):
     policy = cls.policy_aliases["MlpPolicy"].load(DATA / f"{cls.__name__}-policy-format-3.pt", device="cpu")
     assert policy.predict(OBSERVATION, deterministic=True)[0].ravel() == close(OUTPUTS[cls.__name__]["action"])
     assert member_values(policy) == close(OUTPUTS[cls.__name__]["members"])
+
+
+@th.no_grad()
+def test_a_network_that_was_saved_alone_opens():
+    observation = th.tensor(OBSERVATION)[None]
+    network = EnsembleQNetwork.load(DATA / "CoherentDQN-network-format-3.pt", device="cpu")
+    assert network.member_values(observation).flatten().tolist() == close(OUTPUTS["CoherentDQN"]["members"])
+    actor = AveragedActor.load(DATA / "CoherentDDPG-actor-format-3.pt", device="cpu")
+    assert actor(observation)[0].tolist() == close(OUTPUTS["CoherentDDPG"]["action"])
 
 
 @pytest.mark.parametrize("name", ADVICE)

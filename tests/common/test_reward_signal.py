@@ -91,3 +91,14 @@ def test_noisy_rewards_are_a_signal_once_their_mean_has_moved(change):
 def test_a_cost_for_switching_between_choices_is_no_signal():
     actions = np.random.default_rng(6).integers(5, size=(STEPS, 1)).repeat(3, 0)
     assert not SignalDetector().has_signal(-1 - 0.1 * (changes(actions) != 0)[:, 0], actions, False)
+
+
+@pytest.mark.parametrize(("middle", "radius"), [(0, 1e-3), (0, 500), (300, 10)])
+@pytest.mark.parametrize("dimensions", [1, 6])
+def test_the_units_of_the_actions_do_not_matter(middle, radius, dimensions):
+    rng, detector = np.random.default_rng(7), SignalDetector()
+    for episode in range(8):
+        scaled = actions_of(rng, dimensions=dimensions, is_bold=episode % 2)
+        rewards = (-1 - 0.1 * np.square(scaled).sum(1)).astype(np.float32).astype(float)
+        assert not detector.has_signal(rewards, middle + radius * scaled, False)
+    assert detector.has_signal(rewards + np.eye(STEPS)[70], middle + radius * scaled, False)

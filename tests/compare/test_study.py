@@ -100,7 +100,7 @@ def test_a_mistake_is_named_with_its_line(tmp_path, old, new, message):
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("studies/*.yml")), ids=lambda path: path.stem)
 def test_the_studies_that_ship_can_be_read(path, monkeypatch):
     monkeypatch.chdir(path.parents[1])
-    costly = {"minatar": 3, "coherent_ddpg_long": 1, "coherent_ddpg_adam": 3, "coherent_ddpg_held_back": 3}
+    costly = {"minatar": 3, "coherent_ddpg": 2, "coherent_ddpg_held_back": 3}
     fewest = costly.get(path.stem, 5)  # The docs give their seeds.
     assert len(load(path, build_models=False).seeds) >= fewest
 

@@ -5,31 +5,43 @@ import io
 import numpy as np
 import pytest
 from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import CheckpointCallback
 
 from sb3_coherent_lktd import LKTDDQN, LKTDSARSA, CoherentDDPG, CoherentDQN, LKTDPolicy, QEnsembleCallback
 from sb3_coherent_lktd.posterior import intervals
 from studies.intervals import from_log, scores
 from studies.known_tasks import Escape, Inventory, RareReward, Thermostat
-from tests.helpers import saved
+from tests.helpers import Call, saved
 
 STOCKS = np.arange(21.0)[:, None]
 
 
-def trained(cls, env=None, steps=1500, **kwargs):
+def trained(cls, env=None, steps=1500, seed=0, **kwargs):
     """The networks get so few updates that their own values are nowhere near."""
     callback = QEnsembleCallback() if cls is DQN else None
     env = env or Inventory(0.99)
-    model = cls(LKTDPolicy if callback else "MlpPolicy", env, gamma=env.gamma, learning_starts=steps - 40, seed=0, **kwargs)
+    model = cls(LKTDPolicy if callback else "MlpPolicy", env, gamma=env.gamma, learning_starts=steps - 40, seed=seed, **kwargs)
     return model.learn(steps, callback), callback or model
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("cls", [CoherentDQN, LKTDDQN, LKTDSARSA, DQN, CoherentDDPG])
+@pytest.mark.parametrize("cls", [CoherentDQN, LKTDDQN, LKTDSARSA, DQN])
 def test_they_cover_and_are_of_use_before_the_networks_have_settled(cls):
-    env = Thermostat(0.9) if cls is CoherentDDPG else Inventory(0.99)
-    model, source = trained(cls, env)
+    model, source = trained(cls, env := Inventory(0.99))
     found, size = scores(env, model, source), np.abs(source.predict_q(env.observe(env.starts)).mean).mean()
     assert found["coverage"] > 0.85 and found["width"] < 0.6 * size
+
+
+@pytest.mark.filterwarnings("error")
+def test_so_do_those_of_box_actions():
+    """A run's intervals tend to miss together, so that its coverage varies from 0.85 to 1 with the seed."""
+    coverages = []
+    for seed in range(3):
+        model = trained(CoherentDDPG, env := Thermostat(0.9), seed=seed)[0]
+        found, size = scores(env, model, model), np.abs(model.predict_q(env.observe(env.starts)).mean).mean()
+        coverages.append(found["coverage"])
+        assert found["width"] < 0.6 * size
+    assert np.mean(coverages) > 0.9
 
 
 @pytest.mark.parametrize("cls", [CoherentDQN, LKTDDQN, DQN])
@@ -92,18 +104,18 @@ def test_a_temperature_of_the_users_own_gives_the_papers_samples():
         np.testing.assert_allclose(each.predict_q(STOCKS).samples[-1], newest, rtol=1e-5)
 
 
-def test_a_save_solves_on_a_bounded_sample_unless_the_intervals_are_included(monkeypatch):
-    sizes, solve = [], intervals._solve
-    monkeypatch.setattr(
-        intervals, "_solve", lambda critic, rows, *rest: sizes.append(len(rows.rewards)) or solve(critic, rows, *rest)
-    )
-    monkeypatch.setattr(intervals, "QUICK_STEPS", 200)
-    rng = np.random.default_rng(0)
-    states, actions = rng.uniform(-1, 1, (1000, 2)).astype(np.float32), rng.integers(2, size=1000)
-    log = {"observations": states, "next_observations": states, "actions": actions, "terminations": np.ones(1000)}
-    model = CoherentDQN.from_transitions(log | {"rewards": actions * states[:, 0] + rng.normal(0, 0.3, 1000)}, seed=0)
-    q = CoherentDQN.load(saved(model)).predict_q(states)
-    assert sizes[0] < 250 and ((q.lower[:, 1] < states[:, 0]) & (states[:, 0] < q.upper[:, 1])).mean() > 0.85
-    model.save(file := io.BytesIO(), include=["intervals"])
-    assert sizes[1:] == [1000] and CoherentDQN.load(file).predict_q(states).std.mean() < q.std.mean()
-    assert CoherentDQN.load(saved(model)).predict_q(states).std.mean() < q.std.mean() and len(sizes) == 2
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_checkpoint_does_not_solve_and_its_model_asks_for_the_data(offline, monkeypatch, tmp_path):
+    calls, solve = [], intervals._solve
+    monkeypatch.setattr(intervals, "_solve", lambda *arguments: calls.append(1) or solve(*arguments))
+    model = trained(CoherentDQN, steps=200)[0]
+    learn = model.learn_offline if offline else model.learn
+    learn(1, CheckpointCallback(1, tmp_path, save_replay_buffer=True))
+    loaded = CoherentDQN.load(saved(CoherentDQN.load(next(tmp_path.glob("*.zip")))))
+    with pytest.raises(ValueError, match="saved during training"):
+        loaded.predict_q(STOCKS)
+    assert not calls
+    loaded.load_replay_buffer(next(tmp_path.glob("*.pkl")))
+    assert loaded.predict_q(STOCKS).samples.shape[0] == intervals.DRAWS
+    learn(1, Call(step=lambda it: it.model.save(tmp_path / "asked", include=["intervals"])))
+    assert CoherentDQN.load(tmp_path / "asked").predict_q(STOCKS).samples.shape[0] == intervals.DRAWS

@@ -10,14 +10,14 @@ from benchmarks import agents
 from sb3_coherent_lktd.compare import records, report
 from sb3_coherent_lktd.compare.stamp import code_stamp
 from sb3_coherent_lktd.compare.study import load
-from studies import ddpg_report, deep_sea, evaluation, intervals, logs, tables
+from studies import ablation, control_suite, ddpg_report, deep_sea, evaluation, intervals, logs, tables
 from studies.stale import stale
 
 ROOT = Path(__file__).parents[2]
 RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")
 #: The table of claims has words and no figures.
 SECTIONS = [section for section in RESULTS.split("\n## ")[1:] if "| Claim |" not in section]
-MEASUREMENTS = [module.STUDY for module in (agents, deep_sea, evaluation, intervals, logs, tables)]
+MEASUREMENTS = [module.STUDY for module in (ablation, agents, control_suite, deep_sea, evaluation, intervals, logs, tables)]
 
 assert SECTIONS
 
@@ -77,3 +77,9 @@ def test_the_report_beside_published_returns_follows_from_the_curves():
     assert ddpg_report.text() == (ROOT / "results/ddpg.md").read_text(encoding="utf-8")
     for ax, cell in zip(ddpg_report.picture().axes, ddpg_report.curves().values(), strict=True):
         assert [*ax.lines[0].get_ydata()] == [*cell.evaluation.mean(0)]
+
+
+def test_the_suites_picture_shows_the_stored_returns():
+    rows = control_suite.returns(control_suite.STUDY)["Ours"]
+    bars = [bar.get_width() for bar in control_suite.picture(control_suite.STUDY).axes[0].patches]
+    assert bars == pytest.approx([rows.mean(), *sorted(rows)])
