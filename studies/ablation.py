@@ -49,12 +49,10 @@ def _table(runs: pd.DataFrame) -> str:
 def report(study: Measurement) -> str:
     lengths = ", ".join(f"{steps:,} on {task}" for task, steps in DQN_TASKS.items())
     return (
-        f"# An ablation of CoherentDQN\n\nFrom `python -m studies.ablation`. A cell has one score for each of the seeds {SEEDS}: "
-        "the mean return of two episodes each after a half, three quarters and all of a run. "
-        f"The steps of a run are {lengths}. For DeepSea "
-        f"{SEA_SIZE} the score is the episodes "
-        f"until 16 of the last 20 find the goal, and a run gives up at {SEA_EPISODES}.\n\n"
-        f"{_table(study.frame(dqn))}\n"
+        "# An ablation of CoherentDQN\n\nFrom `python -m studies.ablation`. "
+        f"A cell has one score for each of the seeds {SEEDS}: the mean return of two episodes each after a half, three "
+        f"quarters and all of a run. The steps of a run are {lengths}. For DeepSea {SEA_SIZE} the score is the episodes until "
+        f"16 of the last 20 find the goal, and a run gives up at {SEA_EPISODES}.\n\n{_table(study.frame(dqn))}\n"
     )
 
 

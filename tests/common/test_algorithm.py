@@ -38,7 +38,7 @@ def dqn(algo=LKTDDQN, env=None, policy="MlpPolicy", **kwargs):
 def test_settings_are_saved_as_plain_values_and_read_on_load():
     model = NoisyA2C("MlpPolicy", ToyEnv(), beta=0.3)
     header = json.loads(zipfile.ZipFile(file := saved(model)).read("data"))
-    assert (header["beta"], header["steps"], header["format_version"]) == (0.3, None, 3)
+    assert (header["beta"], header["steps"], header["format_version"]) == (0.3, None, 4)
     assert "settings" not in header and "beta" not in vars(model)
     assert NoisyA2C.load(file).settings == Noise(0.3)
     assert NoisyA2C.load(file, steps="4", custom_objects={"beta": 0.5}).settings == Noise(0.5, 4)
@@ -49,7 +49,7 @@ def test_settings_are_saved_as_plain_values_and_read_on_load():
 def test_a_model_knows_the_format_that_it_came_from():
     released = LKTDDQN.load(f"{DATA}/LKTDDQN-format-1.zip")
     models = dqn(), LKTDDQN.load(saved(dqn(DQN))), released, LKTDDQN.load(saved(released))
-    assert [model._loaded_format for model in models] == [None, 0, 1, 3]
+    assert [model._loaded_format for model in models] == [None, 0, 1, 4]
 
 
 @pytest.mark.parametrize("what", ["on-policy model", "model", "buffer", "ensemble"])

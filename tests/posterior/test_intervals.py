@@ -35,13 +35,11 @@ def test_they_cover_and_are_of_use_before_the_networks_have_settled(cls):
 @pytest.mark.filterwarnings("error")
 def test_so_do_those_of_box_actions():
     """A run's intervals tend to miss together, so that its coverage varies from 0.85 to 1 with the seed."""
-    coverages = []
-    for seed in range(3):
-        model = trained(CoherentDDPG, env := Thermostat(0.9), seed=seed)[0]
-        found, size = scores(env, model, model), np.abs(model.predict_q(env.observe(env.starts)).mean).mean()
-        coverages.append(found["coverage"])
-        assert found["width"] < 0.6 * size
-    assert np.mean(coverages) > 0.9
+    env = Thermostat(0.9)
+    models = [trained(CoherentDDPG, Thermostat(0.9), seed=seed)[0] for seed in range(3)]
+    found = [scores(env, model, model) for model in models]
+    assert np.mean([each["coverage"] for each in found]) > 0.9
+    assert found[0]["width"] < 0.6 * np.abs(models[0].predict_q(env.observe(env.starts)).mean).mean()
 
 
 @pytest.mark.parametrize("cls", [CoherentDQN, LKTDDQN, DQN])

@@ -1,5 +1,7 @@
 """The Zoo's own commands, in a subprocess, from an installed wheel."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 import torch as th
@@ -23,6 +25,19 @@ def test_train_uses_the_shipped_config(installed, name):
     data = saved_data(installed, f"logs/{name}/CartPole-v1_1/CartPole-v1.zip")
     assert (data["policy_class"].__name__, data["n_envs"]) == ("CoherentActorCriticPolicy", 8)
     assert len(np.load(installed.folder / f"logs/{name}/CartPole-v1_1/evaluations.npz")["results"]) == 2
+
+
+def test_a_task_of_deepmind_control_trains_with_a_config_or_names_its_extra(installed):
+    command = f"-m rl_zoo3.train --algo coherent_ddpg --env dm_control/walker-walk-v0 {SHORT} --eval-freq -1".split()
+    changes = "-params", "learning_starts:500", "config:dict(actor_gain=0.1)"
+    result = installed.run(*command, *changes, check=False, MUJOCO_GL="disable")
+    if not all(map(importlib.util.find_spec, ("dm_control", "shimmy"))):
+        assert result.returncode and "sb3-coherent-lktd[dmc]" in result.stderr
+        return
+    assert result.returncode == 0, result.stderr
+    data = saved_data(installed, next(installed.folder.glob("logs/coherent_ddpg/*/*walk-v0.zip")))
+    assert data["observation_space"].shape == (24,) and data["_n_updates"] == 6 and data["config"]["actor_gain"] == 0.1
+    assert data["_episode_num"] == 1  # An episode has 1,000 frames, and each action is held for two.
 
 
 def test_enjoy(installed, name):
