@@ -29,8 +29,10 @@ from sb3_coherent_lktd.lktd.linear import GaussianKernelExtractor, PolynomialExt
 from sb3_coherent_lktd.lktd.optimizer import LKTD
 from sb3_coherent_lktd.lktd.policies import LKTDCnnPolicy, LKTDMultiInputPolicy, LKTDPolicy
 from sb3_coherent_lktd.lktd.sarsa import LKTDSARSA
-from sb3_coherent_lktd.offline.evaluation import PolicyValue, evaluate_offline
+from sb3_coherent_lktd.offline.evaluation import evaluate_offline
+from sb3_coherent_lktd.offline.policy_value import PolicyValue
 from sb3_coherent_lktd.posterior.callback import QEnsembleCallback
+from sb3_coherent_lktd.posterior.checking import IntervalCheck, check_intervals
 from sb3_coherent_lktd.posterior.summary import PosteriorWarning, QPosterior
 from sb3_coherent_lktd.tables.reading import read_log
 from sb3_coherent_lktd.zoo.registration import register
@@ -67,6 +69,7 @@ __all__ = [
     "CoherentTQCMultiInputPolicy",
     "CoherentTQCPolicy",
     "GaussianKernelExtractor",
+    "IntervalCheck",
     "LKTDCnnPolicy",
     "LKTDLogCallback",
     "LKTDMultiInputPolicy",
@@ -76,6 +79,7 @@ __all__ = [
     "PosteriorWarning",
     "QEnsembleCallback",
     "QPosterior",
+    "check_intervals",
     "convergent_step_size",
     "envs",
     "evaluate_offline",

@@ -18,7 +18,7 @@ from studies import peers
 from studies.known_tasks import HELD_BACK, TASKS, FiniteTask
 from studies.measuring import Measurement, peak_and_time, table
 
-ROWS, LOGS, FQE_LOGS, FIRST_SEED = 3000, 100, 3, 1001
+ROWS, LOGS, BOX_LOGS, FQE_LOGS, FIRST_SEED = 3000, 100, 25, 3, 1001
 #: Each task's gamma, and the share of the policy's actions that are random
 CASES = {
     "Inventory": (0.9, 0),
@@ -132,6 +132,10 @@ def cost(task: str, rows: int) -> dict[str, float]:
     return peak_and_time(lambda: _evaluate(case, log))
 
 
+def _logs(task: str) -> int:
+    return LOGS if issubclass(TASKS[task], FiniteTask) else BOX_LOGS
+
+
 def _root_mean_square(errors: pd.Series) -> float:
     return float(np.sqrt(np.square(errors).mean()))
 
@@ -149,7 +153,8 @@ def report(study: Measurement) -> str:
         [f"{task}, held back" if TASKS[task] in HELD_BACK else task for task in summary.index], name="task"
     )
     return (
-        f"# `evaluate_offline`\n\nFrom `python -m studies.evaluation`, on {LOGS} logs of {ROWS:,} rows for each task. "
+        f"# `evaluate_offline`\n\nFrom `python -m studies.evaluation`, on {LOGS} logs of {ROWS:,} rows for each task, "
+        f"or {BOX_LOGS} with Box actions. "
         f"The width is a median. The errors are root mean squares over the first {FQE_LOGS} logs.\n\n"
         f"{table(summary)}\n\n## Cost\n\nOne call, on one thread.\n\n{table(study.frame(cost).set_index('task'))}\n"
     )
@@ -158,7 +163,7 @@ def report(study: Measurement) -> str:
 STUDY = Measurement(
     "evaluation",
     [
-        *((coverage, {"task": task, "first_seed": FIRST_SEED, "logs": LOGS}) for task in CASES),
+        *((coverage, {"task": task, "first_seed": FIRST_SEED, "logs": _logs(task)}) for task in CASES),
         *((fqe, {"task": task, "seed": FIRST_SEED + index}) for task in CASES for index in range(FQE_LOGS)),
         *((cost, {"task": "Cart", "rows": rows}) for rows in (3000, 10_000, 100_000, 1_000_000)),
     ],

@@ -19,7 +19,7 @@ from sb3_coherent_lktd.posterior.metrics import optimal_probabilities
 from studies.known_tasks import HELD_BACK, TASKS, Escape, FiniteTask, Thermostat
 from studies.measuring import Measurement, table
 
-GAMMAS, STEPS, ROWS = (0.9, 0.99), (2000, 30_000), (300, 3000, 30_000, 300_000)
+GAMMAS, STEPS, ROWS = (0.9, 0.99), (5000, 30_000), (300, 3000, 30_000, 300_000)
 CLASSES = {cls.__name__: cls for cls in (CoherentDQN, LKTDDQN, LKTDSARSA, CoherentDDPG)}
 #: The solve depends little on the networks, so they get few updates on a log.
 OFFLINE_UPDATES = 50
@@ -94,7 +94,7 @@ def _algorithms(task: str) -> list[str]:
     if issubclass(TASKS[task], Thermostat):
         return ["CoherentDDPG"]
     # SARSA's true values are known only for a finite task.
-    return ["CoherentDQN", "LKTDDQN", "The swap", "LKTDSARSA" if issubclass(TASKS[task], FiniteTask) else "CoherentDQN"]
+    return ["CoherentDQN", "LKTDDQN", "The swap"] + ["LKTDSARSA"] * issubclass(TASKS[task], FiniteTask)
 
 
 def summary(runs: pd.DataFrame) -> pd.Series:
@@ -120,7 +120,7 @@ def report(study: Measurement) -> str:
     every["task"] = [f"{task}, held back" if TASKS[task] in HELD_BACK else task for task in every["task"]]
     parts = {
         "Each task": table(every.groupby("task", sort=False).apply(summary, include_groups=False)),
-        "Each class, online": table(trained.groupby("algorithm")["coverage"].agg(["count", "mean", "min"])),
+        "Each class, online": table(trained.groupby(["algorithm", "size"])["coverage"].agg(["count", "mean", "min"])),
         "Far from the data": table(study.frame(far).drop(columns="seed").groupby(["task", "gamma"]).mean()),
     }
     for name, runs in ("Coverage after so many steps", trained), ("Coverage from a log of so many rows", logs):
@@ -134,20 +134,20 @@ def report(study: Measurement) -> str:
 
 
 _PAIRS = [{"task": task, "gamma": gamma} for task, gamma in itertools.product(TASKS, GAMMAS)]
-_SEEDS = 811, 812
+_SEEDS = 831, 832
 
 
 def _trainings(index: int, pair: dict[str, Any]) -> list[dict[str, Any]]:
-    """Every class has a short run. The classes take turns at the long one, which costs fifteen times as much."""
+    """Every class has a short run. At the larger gamma the classes take turns at a long one."""
     names = _algorithms(pair["task"])
-    runs = [*((name, STEPS[0]) for name in names), (names[index % len(names)], STEPS[1])]
+    runs = [(name, STEPS[0]) for name in names] + [(names[index // 2 % len(names)], STEPS[1])] * (index % 2)
     return [pair | {"algorithm": name, "size": size, "seed": _SEEDS[0] + i} for i, (name, size) in enumerate(runs)]
 
 
 STUDY = Measurement(
     "intervals",
     [
-        *((logged, pair | {"size": size, "seed": seed}) for seed in _SEEDS for pair in _PAIRS for size in ROWS),
+        *((logged, pair | {"size": size, "seed": seed}) for seed in _SEEDS[:1] for pair in _PAIRS for size in ROWS),
         *((far, pair | {"seed": seed}) for pair in _PAIRS if pair["task"] in ("Escape", "Thermostat") for seed in _SEEDS),
         *((online, case) for index, pair in enumerate(_PAIRS) for case in _trainings(index, pair)),
     ],

@@ -22,12 +22,13 @@ from sb3_coherent_lktd.agents.update import Record, observe, update
 from sb3_coherent_lktd.agents.warm_up import BufferWarmUp
 from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.settings import View
-from sb3_coherent_lktd.lstd import encoding
-from sb3_coherent_lktd.lstd.steps import in_chunks
 from sb3_coherent_lktd.offline import building, dataset, sources
 from sb3_coherent_lktd.offline.training import OfflineAlgorithm
 from sb3_coherent_lktd.posterior.critics import Critic
-from sb3_coherent_lktd.posterior.intervals import Intervals, read_buffer
+from sb3_coherent_lktd.posterior.intervals import Intervals, saving_effort
+from sb3_coherent_lktd.posterior.lstd import encoding
+from sb3_coherent_lktd.posterior.lstd.steps import in_chunks
+from sb3_coherent_lktd.posterior.transitions import sample_rows
 from sb3_coherent_lktd.tables import advice
 from sb3_coherent_lktd.tables.files import Table
 
@@ -222,7 +223,7 @@ class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
     def _fit_to_log(self, steps: int) -> None:
         assert self.replay_buffer is not None
         critic, size = self.policy.ensemble, min(MAX_ROWS, max(MAX_NUMBERS // spaces.flatdim(self.observation_space), 100))
-        rows = read_buffer(self.replay_buffer, self._vec_normalize_env, size)
+        rows = sample_rows(self.replay_buffer, self._vec_normalize_env, size)
         states = in_chunks(lambda part: critic.inputs(encoding.on_device(part, self.device)), rows.observations)
         some = th.randperm(len(states))[: _ROWS_PER_STEP * steps]
         self._log_trainer().fit(states, th.as_tensor(rows.actions, device=self.device), some, steps)
@@ -247,11 +248,14 @@ class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
         """
         return advice.predict_table(self, table, level)
 
-    def _critic(self) -> Critic | None:
+    def _critic(self) -> Critic:
         raise NotImplementedError
 
     def _attachments(self) -> dict[str, Callable[[bool], Any]]:
-        return {"intervals": lambda may_solve: self._intervals.state_dict(self._critic(), may_solve)}
+        def intervals(is_named: bool) -> Any:
+            return self._intervals.state_dict(self._critic(), saving_effort(is_named, self._is_learning))
+
+        return {"intervals": intervals}
 
     def _load_attachments(self, path: saving.ModelPath) -> None:
         self._intervals.load_from_zip(path, self)

@@ -135,6 +135,8 @@ class DQNConfig(AgentConfig):
     #: The batches after which each prior passes to the next member, or 0 for never. The member that is optimistic about a
     #: state may not be one that has learned to reach it.
     prior_rotation: int = setting(1500, checks.whole)
+    #: Whether a target's optimism counts only beyond the batch's mean. If not, it can add up to values that no policy earns.
+    centre_optimism: bool = setting(True, checks.flag)
     #: The size of Gumbel noise on the values while training, over the mean TD error. Without it, actions that are nearly the
     #: best are never tried, so their Q-values go stale.
     dither: float = setting(0.5, checks.non_negative)
@@ -207,7 +209,8 @@ class DDPGConfig(AgentConfig, ActorConfig, NoiseConfig):
 
     #: With a log, the actor leaves the usual action for one whose lead is so many of its standard deviations.
     required_lead: float = setting(1.0, checks.non_negative)
-    #: How far it may go from a log with little variety: this share of the radius that holds most of the logged actions
-    trust_radius: float = setting(0.4, checks.fraction)
+    #: How far it may go from a log with little variety: this share of the radius that holds most of the logged actions.
+    #: The gain grows with the step, and the loss from drifting to other states with its square.
+    trust_radius: float = setting(0.18, checks.fraction)
     #: The steps in a target on such a log. The values are then the behaviour's own, so long returns have no bias.
     behaviour_steps: int = setting(5, checks.count)

@@ -196,7 +196,13 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         super().dump_logs()
 
     def predict_q(
-        self, observation: Observation, actions: ArrayLike | None = None, level: float = 0.95, *, raw: bool = False
+        self,
+        observation: Observation,
+        actions: ArrayLike | None = None,
+        level: float = 0.95,
+        *,
+        raw: bool = False,
+        estimator: str | None = None,
     ) -> QPosterior:
         """Return the Q-values' mean, standard deviation, interval and samples, with one value for each row.
 
@@ -207,8 +213,10 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
             a batch of actions, and one action for a batch of observations.
         :param level: The probability in the interval.
         :param raw: Whether to apply the model's ``VecNormalize`` first.
+        :param estimator: By default ``"checked"``, the estimate that has been checked against the returns in the replay
+            buffer. ``"ensemble"`` gives the critics' own values, whose spread is too narrow.
         """
-        return continuous.predict_q(self, observation, actions, level, raw)
+        return continuous.predict_q(self, observation, actions, level, raw, estimator or "checked")
 
     @property
     def _owner(self) -> Any:

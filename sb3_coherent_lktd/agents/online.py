@@ -50,7 +50,7 @@ class DQNTrainer(Trainer):
         return self.policy.learner.even_share(len(batch.actions), 2)
 
     def rule(self, batch: Batch) -> Rule:
-        return Greedy(self.policy.q_net.encoding, next_masks(batch))
+        return Greedy(self.policy.q_net.encoding, next_masks(batch), is_centred=self.policy.config.centre_optimism)
 
     def gain(self, trace: Trace, directions: Tensor, errors: Tensor) -> float:
         """The gain rises while new errors agree with the weights' lead over their average, and falls when they are noise."""

@@ -1,7 +1,7 @@
 """The rules that give a next state's value, and the TD targets from them. All values are normalized."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -34,15 +34,27 @@ def _own_outputs(critic: Members, inputs: Tensor, rows: Tensor) -> Tensor:
 
 @dataclass
 class Greedy:
-    """Each member takes the best action by its own values."""
+    """Each member takes the best action by its own values.
+
+    With many features, noise and what is left of the priors raise every maximum, and that would add up over the horizon to
+    values that no policy can earn. So a next state's optimism counts only beyond the batch's mean optimism, which is measured
+    as in double Q-learning: against the member's value, without its prior, of the action that another member prefers.
+    """
 
     encoding: OneOutput
     #: (n, options), true for those that are allowed
     masks: np.ndarray | None
+    is_centred: bool = field(default=False, kw_only=True)
 
     def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
-        values = _own_outputs(critic, states, rows)
-        return self.encoding.value(values, self._best(values, rows))
+        inputs = at(states, rows)
+        learned = critic.q_net(inputs)
+        values = critic.with_priors(learned, states, rows)
+        best = self.encoding.value(values, self._best(values, rows))
+        if not self.is_centred:
+            return best
+        neighbours = critic.q_net(inputs.roll(1, 0)).roll(-1, 0)
+        return best.sub_((best - self.encoding.value(learned, self._best(neighbours, rows))).mean())
 
     def _best(self, scores: Tensor, rows: Tensor) -> Tensor:
         if self.masks is not None:

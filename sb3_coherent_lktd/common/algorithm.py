@@ -113,7 +113,7 @@ class CheckedAlgorithm(BaseAlgorithm):
     def _attachments(self) -> dict[str, Callable[[bool], Any]]:
         """Return what gives the state of each further file of the zip, by the name that ``exclude`` knows it by.
 
-        Each is told whether it may take seconds. That would hold training up, so a checkpoint has to name it in ``include``.
+        Each is told whether the user has named it in ``include``, and so is willing to wait for it.
         """
         return {}
 
@@ -127,7 +127,7 @@ class CheckedAlgorithm(BaseAlgorithm):
         vars(flat).update(self._values_to_save())
         super(CheckedAlgorithm, flat).save(content, exclude, [name for name in include if name not in attached])
         for name, get_state in attached.items():
-            if name not in exclude and (state := get_state(name in include or not self._is_learning)) is not None:
+            if name not in exclude and (state := get_state(name in include)) is not None:
                 saving.attach(content, name, state)
         with saving.replacing(path, "zip") as file:
             file.write(content.getbuffer())

@@ -83,7 +83,7 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
         assert self.replay_buffer_class is not None
         needs_env: dict[str, Any] = {"env": self.env} if issubclass(self.replay_buffer_class, HerReplayBuffer) else {}
         assert self.env is not None or not needs_env, "You must pass an environment when using `HerReplayBuffer`"
-        return self.replay_buffer_class(
+        buffer: Any = self.replay_buffer_class(
             size,
             self.observation_space,
             self.action_space,
@@ -92,6 +92,8 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
             optimize_memory_usage=self.optimize_memory_usage,
             **self.replay_buffer_kwargs | needs_env,
         )
+        buffer.actions_are_scaled = True  # A reader of logs cannot tell that from the actions alone.
+        return buffer
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """Set the environment, as in SB3. The number of environments may change, which forces a reset."""

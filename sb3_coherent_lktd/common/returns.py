@@ -30,6 +30,29 @@ def return_range(rewards: np.ndarray, discounts: np.ndarray) -> tuple[float, flo
     return float(returns.min()), float(returns.max())
 
 
+def possible_returns(rewards: np.ndarray, discounts: np.ndarray) -> tuple[float, float]:
+    """Return the same range, widened to hold the 0 of an end that has not been seen."""
+    low, high = return_range(rewards, discounts)
+    low, high = min(low, 0.0), max(high, 0.0)
+    return (low, high) if low < high else (-math.inf, math.inf)  # Rewards of 0 alone say nothing of their sign.
+
+
+def return_size(rewards: np.ndarray, discounts: np.ndarray, weights: np.ndarray | None = None) -> float:
+    """Return the root mean square that the discounted return would have if the rewards were independent."""
+    mean, square, discount = (float(np.average(part, weights=weights)) for part in (rewards, rewards**2, discounts))
+    return math.sqrt((mean * horizon(discount)) ** 2 + max(square - mean**2, 0) * horizon(discount**2))
+
+
+def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+    """Return s[t] = terms[t] + discounts[t] * s[t + 1] along the last axis. A discount of 0 ends a sum."""
+    sums, factors, span = np.array(terms, float), np.array(discounts, float), 1
+    while span < len(factors) and factors.any():  # Each pass doubles the steps that the sums span.
+        sums[..., :-span] += factors[:-span] * sums[..., span:]
+        factors[:-span], factors[-span:] = factors[:-span] * factors[span:], 0
+        span *= 2
+    return sums
+
+
 @dataclass
 class Moments:
     """Running means and extremes over the transitions that were replayed."""

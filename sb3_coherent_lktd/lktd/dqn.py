@@ -29,7 +29,7 @@ from sb3_coherent_lktd.lktd.settings import SAMPLER
 from sb3_coherent_lktd.offline.training import OfflineAlgorithm
 from sb3_coherent_lktd.posterior.critics import ChoiceCritic
 from sb3_coherent_lktd.posterior.ensemble import Ensemble, read_state
-from sb3_coherent_lktd.posterior.intervals import Intervals
+from sb3_coherent_lktd.posterior.intervals import Intervals, saving_effort
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
 
 SelfLKTDDQN = TypeVar("SelfLKTDDQN", bound="LKTDDQN")
@@ -46,7 +46,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
     :param learning_rate: The step size ε, or a schedule of it.
     :param max_grad_norm: Most norm of the mean squared error's gradient. By default there is no clipping.
     :param temperature: 1/β. 1 samples the posterior itself, and 0 turns the noise off. By default 0.001.
-        If one is given, ``predict_q`` reports the chain's samples, and not the values that are solved for.
+        If one is given, the default ``estimator`` of ``predict_q`` is ``"ensemble"``, the chain's own samples.
     :param prior_std: σθ, the standard deviation of each parameter's Gaussian prior.
     :param td_error_std: σ, the observation noise. By default 0.5, unless the TD errors call for a far other one.
     :param method: ``"kalman"`` is Algorithm 1, on the network's Jacobian. ``"augmented"`` is Algorithm 2.
@@ -238,9 +238,11 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
             return self.policy.predict(*arguments)
         return behaviour.boltzmann(self.policy, self.action_inverse_temperature, *arguments)
 
-    def _critic(self) -> ChoiceCritic | None:
-        is_default = self.temperature == DEFAULTS["temperature"] and not self._has_own_temperature
-        return ChoiceCritic(self, self._target_policy()) if is_default else None
+    def _critic(self) -> ChoiceCritic:
+        return ChoiceCritic(self, self._target_policy())
+
+    def _default_estimator(self) -> str:
+        return "checked" if self.temperature == DEFAULTS["temperature"] and not self._has_own_temperature else "ensemble"
 
     def _target_policy(self) -> Callable[[th.Tensor], th.Tensor] | None:
         """Return what :class:`ChoiceCritic` takes as ``behaviour``."""
@@ -279,7 +281,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
 
     def _attachments(self) -> dict[str, Callable[[bool], Any]]:
         return {
-            "intervals": lambda may_solve: self._intervals.state_dict(self._critic(), may_solve),
+            "intervals": lambda is_named: self._intervals_state(saving_effort(is_named, self._is_learning)),
             "ensemble": lambda _: self.ensemble.state_dict(),
         }
 

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,42 +12,21 @@ from scipy import special
 from torch import Tensor
 
 from sb3_coherent_lktd.common import checks, replay
-from sb3_coherent_lktd.lstd import encoding, solver, value
-from sb3_coherent_lktd.lstd.basis import Points
-from sb3_coherent_lktd.offline import columns, dataset, queries, sources, table_policies
+from sb3_coherent_lktd.offline import columns, dataset, queries, simulation, sources, table_policies
 from sb3_coherent_lktd.offline.dataset import Dataset
+from sb3_coherent_lktd.offline.policy_value import QUANTILES, Normal, PolicyValue, combine
+from sb3_coherent_lktd.posterior.lstd import encoding, solver, value
+from sb3_coherent_lktd.posterior.lstd.basis import Points
 from sb3_coherent_lktd.posterior.summary import PosteriorWarning
 from sb3_coherent_lktd.tables.analysis import values
-from sb3_coherent_lktd.tables.analysis.checks import Check
 from sb3_coherent_lktd.tables.log import Log
 
 #: The share of the return that may be unseen with no warning
 TOLERATED = 0.02
+#: Over at most so many steps the solve's errors hardly add up, and a simulation would only add its own.
+SHORT_HORIZON = 2
 #: Most starts that a value is averaged over, and the least episodes whose errors are also summed within each
 MAX_STARTS, MIN_EPISODES = 200_000, 20
-_SAMPLES = 100
-
-
-@dataclass(frozen=True)
-class PolicyValue:
-    """What ``evaluate_offline`` returns: a discounted return, or a difference of two."""
-
-    mean: float
-    std: float
-    lower: float
-    upper: float
-    #: Evenly spaced quantiles of the estimate's distribution
-    samples: np.ndarray
-    level: float
-    #: The discounted number of steps. The value over this is the reward for each step.
-    horizon: float
-    #: The share of the return that comes of actions or states that the log has not seen
-    unseen: float
-    #: With a baseline: its value, and the policy's less that. The gain's interval is paired.
-    baseline: "PolicyValue | None" = None
-    gain: "PolicyValue | None" = None
-    #: For a table, the outcomes of its checks. If one has failed, the intervals hold every return that is possible.
-    checks: tuple[Check, ...] = ()
 
 
 @th.inference_mode(False)
@@ -113,23 +91,34 @@ def evaluate_offline(
     _check_gamma(gamma, log.terminations)
 
     start_rows, starts = _starts(log, start_observations)
+    network, rounds = queries.image_network(model), n_updates or solver.ROUNDS
     with queries.seeded(seed):
         log, actions = queries.ask_all(policies, log, starts, deterministic, is_space_known=action_space is not None)
-    results = [
-        _estimate(log, starts, asked, gamma, queries.image_network(model), n_updates or solver.ROUNDS) for asked in actions
-    ]
-    _warn_if_unseen(unseen := max(reach.unseen for _, reach, _ in results), stacklevel=5)
-    found = [_summary(*result, log, start_rows, level) for result in results]
-    if baseline is None:
-        return found[0]
-    (ours, reach, (low, high)), (theirs, their_reach, _) = results
+        results = [_estimate(log, starts, asked, gamma, network, rounds) for asked in actions]
+        estimates, reaches, bounds = map(list, zip(*results, strict=True))
+        if baseline is not None:
+            estimates.append(_difference(*estimates))
+            reaches.append(value.Reach(reaches[1].horizon, max(reach.unseen for reach in reaches)))
+            bounds.append((bounds[0][0] - bounds[0][1], bounds[0][1] - bounds[0][0]))
+        normals = [_normal(each, log, start_rows) for each in estimates]
+        if any(item is not None for item in policies) and reaches[0].horizon > SHORT_HORIZON and simulation.can_simulate(log):
+            own = [normal for normal, item in zip(normals, policies, strict=False) if item is None]
+            logged = own[0] if own else _normal(_estimate(log, starts, None, gamma, network, rounds)[0], log, start_rows)
+            clone, *played = simulation.play_all(log, [None, *policies], starts, gamma, deterministic)
+            count = simulation.EPISODES if start_rows is None else min(len(start_rows), simulation.EPISODES)
+            normals, outside = combine(normals, played, clone, logged, count)
+            reaches = [reach._replace(unseen=max(reach.unseen, more)) for reach, more in zip(reaches, outside, strict=True)]
+    _warn_if_unseen(reaches[-1].unseen, stacklevel=5)
+    found = [normal.as_value(ends, level, *reach) for normal, ends, reach in zip(normals, bounds, reaches, strict=True)]
+    return found[0] if baseline is None else dataclasses.replace(found[0], baseline=found[1], gain=found[2])
+
+
+def _difference(ours: value.Estimate, theirs: value.Estimate) -> value.Estimate:
     difference = value.Estimate(*(first - second for first, second in zip(ours, theirs, strict=True)))
+    if all(first.equal(second) for first, second in zip(ours, theirs, strict=True)):
+        return difference
     # Two policies can leave the data in different places, so these errors do not cancel.
-    if not all(first.equal(second) for first, second in zip(ours, theirs, strict=True)):
-        difference = difference._replace(doubt=ours.doubt.double().hypot(theirs.doubt.double()))
-    reach = value.Reach(their_reach.horizon, unseen)
-    gain = _summary(difference, reach, (low - high, high - low), log, start_rows, level)
-    return dataclasses.replace(found[0], baseline=found[1], gain=gain)
+    return difference._replace(doubt=ours.doubt.double().hypot(theirs.doubt.double()))
 
 
 def _check_gamma(gamma: float, terminations: np.ndarray) -> None:
@@ -152,7 +141,7 @@ def _of_table(found: values.Values, level: float) -> PolicyValue:
     for check in found.checks:
         if not check.passed:
             warnings.warn(f"No gain can be shown. {check.reason}", PosteriorWarning, stacklevel=5)
-    quantiles = special.ndtri((np.arange(_SAMPLES) + 0.5) / _SAMPLES) / special.ndtri((1 + level) / 2)
+    quantiles = QUANTILES / special.ndtri((1 + level) / 2)
     first, *others = (
         PolicyValue(
             mean,
@@ -221,14 +210,12 @@ def _estimate(
     )
     states = (encoding.all_features(starts, log.observation_space, network) - units.shift) * units.factor
     is_finite = isinstance(log.observation_space, spaces.Discrete)
-    found, reach = value.estimate(steps, Points(states, asked[0], th.zeros(len(states), 0).double()), is_finite, rounds)
+    found, reach = value.estimate(steps, Points(states, asked[0]), is_finite, rounds)
     noise, hidden = (th.zeros(len(log)).double().masked_scatter_(th.as_tensor(known), part) for part in found[1:3])
     return found._replace(noise=noise, hidden=hidden), reach, steps.return_range()
 
 
-def _summary(
-    found: value.Estimate, reach: value.Reach, bounds: tuple[float, float], log: Dataset, rows: np.ndarray | None, level: float
-) -> PolicyValue:
+def _normal(found: value.Estimate, log: Dataset, rows: np.ndarray | None) -> Normal:
     """:param rows: Those of the starts, if they are the log's own, and so a sample too."""
     noise = found.noise.numpy().copy()
     if rows is not None:
@@ -238,7 +225,4 @@ def _summary(
     if len(log.starts) >= MIN_EPISODES:
         variance = max(variance, np.square(np.add.reduceat(noise, log.starts)).sum())
     std = math.sqrt(variance + sum(part.square().sum().item() for part in (found.hidden, found.prior, found.doubt)))
-    mean, half = float(np.clip(found.mean.item(), *bounds)), special.ndtri((1 + level) / 2) * std
-    lower, upper = np.clip([mean - half, mean + half], *bounds).tolist()
-    samples = np.clip(mean + std * special.ndtri((np.arange(_SAMPLES) + 0.5) / _SAMPLES), *bounds)
-    return PolicyValue(mean, std, lower, upper, samples, level, *reach)
+    return Normal(found.mean.item(), std)

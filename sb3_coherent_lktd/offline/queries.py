@@ -15,9 +15,9 @@ from stable_baselines3.common.policies import BaseModel
 from torch import Tensor
 
 from sb3_coherent_lktd.common import checks, replay
-from sb3_coherent_lktd.lstd.encoding import embedded
 from sb3_coherent_lktd.offline import columns
 from sb3_coherent_lktd.offline.dataset import Dataset, actions_in
+from sb3_coherent_lktd.posterior.lstd.encoding import embedded
 from sb3_coherent_lktd.posterior.predictor import EnsemblePolicy
 
 #: A random policy's draws at each row: of a Discrete action, for which many cost nothing later, and of others

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +26,9 @@ REQUIRED = ("observations", "actions", "rewards", "next_observations", "terminat
 OPTIONAL = ("truncations", "action_masks", "next_action_masks")
 _D4RL = {"terminals": "terminations", "timeouts": "truncations"}
 _TABLES = ".csv", ".tsv", *files.WORKBOOKS, *files.PARQUET
+_TAKEN = (
+    "what `read_log` returns, a mapping of arrays or an .npz file, an SB3 replay buffer or its .pkl file, or a Minari dataset"
+)
 _REMEDY = "Pass fewer transitions"
 
 
@@ -61,7 +65,7 @@ def read(
         if Path(data).suffix == ".npz":
             with np.load(data) as arrays:
                 return read(arrays, max_storage_mb)
-        data = load_from_pkl(Path(data))
+        data = _load_buffer(Path(data))
     if isinstance(data, ReplayBuffer):
         check_size(data.size() * data.n_envs, data.observation_space, max_storage_mb)
         if not data.handle_timeout_termination and (data.dones > data.timeouts).any():
@@ -69,6 +73,7 @@ def read(
                 "This buffer has `handle_timeout_termination`=False, so it does not tell a time limit from a real end. "
                 "If every end in it is real, set that attribute to True. Otherwise pass arrays with `truncations`."
             )
+        _check_scaled(data)
         return from_buffer(data)
     if hasattr(data, "iterate_episodes"):
         space = data.observation_space
@@ -77,12 +82,33 @@ def read(
         check_size(data.total_steps, space, max_storage_mb)
         return _from_minari(data, space)
     if not isinstance(data, Mapping):
-        checks.refuse(
-            "data",
-            type(data),
-            "what `read_log` returns, a mapping of arrays, an SB3 replay buffer or its path, or a Minari dataset",
-        )
+        checks.refuse("data", type(data), _TAKEN)
     return _by_name(_from_mapping(data), schema)
+
+
+def _check_scaled(buffer: ReplayBuffer) -> None:
+    """SB3's algorithms store a Box's actions scaled to [-1, 1], while ``add`` stores whatever it is given."""
+    space, actions = buffer.action_space, buffer.actions[: buffer.size()]
+    if not isinstance(space, spaces.Box) or not actions.size or getattr(buffer, "actions_are_scaled", False):
+        return
+    low, high = space.low.ravel(), space.high.ravel()
+    could_be_raw = ((low <= actions) & (actions <= high)).all() and not (np.allclose(low, -1) and np.allclose(high, 1))
+    # An algorithm's random warm-up reaches both ends of [-1, 1]. In a wider Box, that is most unlikely for raw actions.
+    spans_unit_box = actions.min() < -0.9 and actions.max() > 0.9
+    if np.abs(actions).max() > 1 + 1e-4 or (could_be_raw and not spans_unit_box):
+        raise ValueError(
+            f"This buffer's actions, from {actions.min():.3g} to {actions.max():.3g}, may be in the units of its {space}, "
+            "while SB3's algorithms store them scaled to [-1, 1]. If they are in the task's own units, pass the data as a "
+            "mapping of arrays. If they are scaled, set `buffer.actions_are_scaled = True`."
+        )
+
+
+def _load_buffer(path: Path) -> Any:
+    try:
+        return load_from_pkl(path)
+    except (pickle.UnpicklingError, EOFError, ValueError, IndexError, KeyError) as error:  # Which one goes by the first bytes.
+        hint = " Open a Minari dataset with `minari.load_dataset`." * (path.suffix.lower() in (".h5", ".hdf5"))
+        raise ValueError(f"{path} is no saved replay buffer. `data` must be {_TAKEN}.{hint}") from error
 
 
 def transition_bytes(space: spaces.Space) -> int:
@@ -156,6 +182,12 @@ def from_buffer(buffer: ReplayBuffer) -> Source:
     return Source(columns, buffer.observation_space, buffer.action_space, overwritten)
 
 
+def _step_masks(masks: np.ndarray, actions: np.ndarray) -> dict[str, np.ndarray]:
+    """Name masks that have one row for each step. Those from before the steps allow every action that was taken."""
+    allow = actions.ndim > 1 or masks.reshape(len(masks), -1)[np.arange(len(masks)), actions.astype(int)].all()
+    return {"action_masks" if allow else "next_action_masks": masks}
+
+
 def _from_minari(dataset: Any, space: spaces.Space) -> Source:
     episodes = list(dataset.iterate_episodes())
     if not episodes:
@@ -169,7 +201,11 @@ def _from_minari(dataset: Any, space: spaces.Space) -> Source:
     if isinstance(space, spaces.Dict):
         states["observations"] = [{key: whole[key] for key in space} for whole in states["observations"]]
     if all("action_mask" in (episode.infos or {}) for episode in episodes):
-        states["action_masks"] = [episode.infos["action_mask"] for episode in episodes]
+        masks = [episode.infos["action_mask"] for episode in episodes]
+        if all(len(mask) == len(episode.rewards) for mask, episode in zip(masks, episodes, strict=True)):
+            columns |= _step_masks(np.concatenate(masks), columns["actions"])
+        else:
+            states["action_masks"] = masks
     for name, histories in states.items():
         for prefix, span in ("", slice(-1)), ("next_", slice(1, None)):
             parts = [replay.rows(history, span) for history in histories]

@@ -10,8 +10,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from torch.utils.hooks import RemovableHandle
 
 from sb3_coherent_lktd.common import saving
-from sb3_coherent_lktd.posterior.critics import ChoiceCritic
 from sb3_coherent_lktd.posterior.ensemble import Ensemble, EnsembleSettings, read_state
+from sb3_coherent_lktd.posterior.estimation import Effort
 from sb3_coherent_lktd.posterior.intervals import Intervals
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
 
@@ -47,9 +47,8 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
     def _owner(self) -> Any:
         return self.model
 
-    def _critic(self) -> ChoiceCritic | None:
-        optimizer = self._owner.policy.optimizer
-        return ChoiceCritic(self.model) if getattr(optimizer, "has_default_temperature", False) else None
+    def _default_estimator(self) -> str:
+        return "checked" if getattr(self._owner.policy.optimizer, "has_default_temperature", False) else "ensemble"
 
     def _init_callback(self) -> None:
         if not isinstance(self.model, DQN):
@@ -67,7 +66,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
     def _on_rollout_start(self) -> None:
         self._unhook("step")
         if time.monotonic() >= self._next_save:
-            self._save_progress(solve=False)  # A solve once a minute would take a tenth of the time.
+            self._save_progress()
 
     def _on_step(self) -> bool:
         return True
@@ -85,9 +84,9 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         if self.model.start_time == self._run:
             self.ensemble.record_update(optimizer)
 
-    def _save_progress(self, solve: bool = True) -> None:
+    def _save_progress(self) -> None:
         if self.save_path and self.ensemble and self.model.start_time == self._run:
-            self._write(self.save_path, solve)
+            self._write(self.save_path, Effort.NETWORKS)
             self._next_save = time.monotonic() + SAVE_INTERVAL
 
     def _unhook(self, *names: str) -> None:
@@ -98,10 +97,10 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         """Write the ensemble to a file of its own, since a stock model's zip has no place for it. The suffix is ``.pt``."""
         if not hasattr(self, "ensemble"):
             raise ValueError("There is no ensemble yet. Pass this callback to `learn` first.")
-        self._write(path, solve=True)
+        self._write(path, Effort.TRIAL)
 
-    def _write(self, path: saving.ModelPath, solve: bool) -> None:
-        state = self.ensemble.state_dict() | {"intervals": self._intervals.state_dict(self._critic()) if solve else None}
+    def _write(self, path: saving.ModelPath, effort: Effort) -> None:
+        state = self.ensemble.state_dict() | {"intervals": self._intervals_state(effort)}
         with saving.replacing(path, "pt") as file:
             th.save(state, file)  # type: ignore[arg-type]
 

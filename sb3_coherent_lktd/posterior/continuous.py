@@ -1,7 +1,6 @@
 """Intervals for the values of Box actions."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import numpy as np
@@ -11,32 +10,38 @@ from stable_baselines3 import DDPG
 
 from sb3_coherent_lktd.common import checks, replay
 from sb3_coherent_lktd.posterior import summary
-from sb3_coherent_lktd.posterior.predictor import Observation, read_observation
+from sb3_coherent_lktd.posterior.predictor import Observation, read_estimator, read_observation
 
 #: By how much of half their range actions may be rounded past their bounds
 _ROUNDING = 1e-4
 
 
-@th.no_grad()
-def predict_q(model: Any, observation: Observation, actions: ArrayLike | None, level: float, raw: bool) -> summary.QPosterior:
+def predict_q(
+    model: Any, observation: Observation, actions: ArrayLike | None, level: float, raw: bool, estimator: str
+) -> summary.QPosterior:
     """Do the work of ``CoherentDDPG.predict_q``."""
     level, (observations, batched) = checks.between(0, 1)("level", level), read_observation(model, observation, raw)
-    critic = model._critic()
-    own, solved = critic.for_all(critic.own_actions, observations), model._intervals.get(critic)
-    evaluate = functools.partial(solved.of_actions, critic) if solved else model._action_values
-    given = theirs = evaluate(observations, own)
+    critic, given = model._critic(), []
     if actions is not None:
-        scaled, many = _scaled(model, actions, len(own))
-        size, batched = len(scaled) if len(own) == 1 else len(own), batched or many
+        count = replay.length(observations)
+        scaled, many = _scaled(model, actions, count)
+        size, batched = len(scaled) if count == 1 else count, batched or many
         observations = replay.each(lambda part: part.expand(size, *part.shape[1:]), observations)
-        given = evaluate(observations, th.as_tensor(scaled).to(own).expand(size, -1))
-    samples = np.stack(np.broadcast_arrays(given, theirs), -1)
-    q = summary.summarize(samples if batched else samples[:, 0], level, independent=True, bounds=_bounds(model))
+        given = [th.as_tensor(scaled, dtype=th.float32).expand(size, -1)]
+    # The policy's own actions come last, as the rivals of those that were given.
+    own = critic.for_all(critic.own_actions, observations)
+    q = summary.summarize(_draw(model, observations, [*given, own], estimator), level, is_batch=batched)
     return dataclasses.replace(q, **{name: value[..., 0] for name, value in vars(q).items() if np.ndim(value)})
 
 
-def _bounds(model: Any) -> tuple[float, float]:
-    return solved.bounds if (solved := model._intervals.get(model._critic())) else summary.UNBOUNDED
+def _draw(model: Any, observations: Any, actions: list[th.Tensor], estimator: str = "checked") -> summary.Draws:
+    def members() -> np.ndarray:
+        return np.stack([model._action_values(observations, item) for item in actions], -1)
+
+    if read_estimator(estimator) == "ensemble":
+        return summary.Draws(members())
+    critic = model._critic()
+    return model._intervals.draw(critic, critic.ask(observations, actions), members)
 
 
 def _scaled(model: Any, actions: ArrayLike, observations: int) -> tuple[np.ndarray, bool]:
@@ -73,9 +78,7 @@ class ActionSweep:
 
     def predict_q(self, observation: Observation, level: float = 0.95, *, raw: bool = False) -> summary.QPosterior:
         """Return (batch, values) arrays."""
-        actions, samples = self.own_actions(observation, raw), []
-        for value in self.values:
-            actions[:, self.dimension] = value
-            shaped = actions.reshape(-1, *self._owner.action_space.shape)
-            samples.append(self._owner.predict_q(observation, shaped, level, raw=raw).samples)
-        return summary.summarize(np.stack(samples, -1), level, independent=True, bounds=_bounds(self._owner))
+        model, observations = self._owner, read_observation(self._owner, observation, raw)[0]
+        own, index = model._critic().for_all(model._critic().own_actions, observations), th.tensor(self.dimension)
+        actions = [own.index_fill(1, index, value) for value in np.linspace(-1, 1, len(self.values))]
+        return summary.summarize(_draw(model, observations, actions), checks.between(0, 1)("level", level))

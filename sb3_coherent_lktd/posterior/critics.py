@@ -1,8 +1,7 @@
-"""What the closed-form solve asks of a model's critic: its values, and the policy whose Q-values are wanted."""
+"""What the estimators ask of a model: its networks' values, and the policy whose Q-values are wanted."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -11,12 +10,28 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from sb3_coherent_lktd.common import choices
-from sb3_coherent_lktd.lstd.encoding import Rows, embedded, on_device
-from sb3_coherent_lktd.lstd.steps import Steps, in_chunks
+from sb3_coherent_lktd.common.calls import evaluating
+from sb3_coherent_lktd.posterior.lstd import encoding
+from sb3_coherent_lktd.posterior.lstd.steps import in_chunks
+
+
+class Query(NamedTuple):
+    """Some actions at each of n observations, with the networks' opinion of them."""
+
+    observations: Any
+    #: For each alternative, (n, dimensions) as a buffer holds them, and (n,)
+    actions: list[Tensor]
+    values: list[Tensor]
+    #: As :meth:`Critic.policy` gives them
+    policy_actions: Tensor
+    policy_values: Tensor
 
 
 class Critic:
-    """The values are those of the model's own deterministic policy."""
+    """The values are those of the model's own deterministic policy. All results are on the CPU."""
+
+    #: Whether Q* is wanted, which does not change as the model learns
+    is_optimal = False
 
     def __init__(self, model: Any, network: Any) -> None:
         self.model, self.network = model, network
@@ -28,22 +43,28 @@ class Critic:
     def own_actions(self, observations: PyTorchObs, masks: Tensor | None = None) -> Tensor:
         raise NotImplementedError
 
-    def with_policy(self, steps: Steps, rows: Rows) -> Steps:
-        """Give steps their next actions and the critic's values.
+    def policy(self, observations: Any, masks: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        """Return the policy's (n, 1, coordinates) embedded actions, and the networks' (n,) values of the states."""
+        actions = self.for_all(self.own_actions, observations, masks)
+        return self.embedded(actions), self.for_all(self.values, observations, actions)
 
-        :param rows: One for each step.
-        """
-        actions = self.for_all(self.own_actions, rows.next_observations, rows.next_masks)
-        pairs = (rows.observations, rows.actions), (rows.next_observations, actions)
-        guesses, next_guesses = (self.for_all(self.values, *pair).double()[:, None] for pair in pairs)
-        next_actions = embedded(actions, self.model.action_space)
-        return dataclasses.replace(steps, next_actions=next_actions, guesses=guesses, next_guesses=next_guesses)
+    def ask(self, observations: Any, actions: list[Tensor], masks: np.ndarray | None = None) -> Query:
+        values = [self.for_all(self.values, observations, item) for item in actions]
+        return Query(observations, actions, values, *self.policy(observations, masks))
 
+    def embedded(self, actions: Any) -> Tensor:
+        return encoding.embedded(actions, self.model.action_space)
+
+    def features(self, observations: Any) -> Tensor:
+        return encoding.all_features(observations, self.model.observation_space, self.network)
+
+    @th.no_grad()
     def for_all(self, function: Callable[..., Tensor], *columns: Any) -> Tensor:
         def evaluate(*parts: Any) -> Tensor:
-            return function(*(on_device(part, self.model.device) for part in parts)).cpu()
+            return function(*(encoding.on_device(part, self.model.device) for part in parts)).cpu()
 
-        return in_chunks(evaluate, *(column for column in columns if column is not None))
+        with evaluating(self.model.policy):
+            return in_chunks(evaluate, *(column for column in columns if column is not None))
 
 
 class BoxCritic(Critic):
@@ -63,37 +84,37 @@ class ChoiceCritic(Critic):
     def __init__(self, model: Any, behaviour: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__(model, model.q_net)
         self.behaviour, self.spans = behaviour, choices.spans(choices.choice_sizes(model.action_space))
-
-    def outputs(self, observations: PyTorchObs, masks: Tensor | None = None) -> Tensor:
-        outputs = self.network(observations)
-        return outputs if masks is None else outputs.masked_fill(~masks, -th.inf)
+        self.is_optimal = behaviour is None and isinstance(model.action_space, spaces.Discrete)
 
     def values(self, observations: PyTorchObs, actions: Tensor) -> Tensor:
-        return self.values_from(self.network(observations), actions)
-
-    def values_from(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        return outputs.gather(1, actions.long() + actions.new_tensor([span.start for span in self.spans]).long()).mean(1)
+        return self._values(self.network(observations), actions)
 
     def own_actions(self, observations: PyTorchObs, masks: Tensor | None = None) -> Tensor:
-        outputs = self.outputs(observations, masks)
-        return th.stack([outputs[:, span].argmax(1) for span in self.spans], 1)
+        return self._best(_masked(self.network(observations), masks))
 
-    def with_policy(self, steps: Steps, rows: Rows) -> Steps:
-        if not isinstance(self.model.action_space, spaces.Discrete):
-            return super().with_policy(steps, rows)
-        options = self.for_all(self.outputs, rows.next_observations, rows.next_masks).double()
-        guesses = self.for_all(self.values, rows.observations, rows.actions).double()[:, None]
-        if self.behaviour is None:
-            return dataclasses.replace(steps, guesses=guesses, options=options).choosing(options.argmax(1))
-        chances = self.behaviour(options)
-        next_guesses = (chances * options.nan_to_num(neginf=0)).sum(1, keepdim=True)
-        return dataclasses.replace(steps, guesses=guesses, next_actions=chances[:, None].float(), next_guesses=next_guesses)
+    def policy(self, observations: Any, masks: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        return self._policy(_masked(self.for_all(self.network, observations), masks))
 
-    def alternatives(self, observations: PyTorchObs, masks: np.ndarray | None) -> tuple[list[Tensor], list[Tensor]]:
-        """Return for each option the policy's (n, dimensions) actions with that option in its place, and their values."""
-        outputs = self.for_all(self.network, observations)
-        scores = outputs if masks is None else outputs.masked_fill(~th.tensor(masks), -th.inf)
-        own, actions = th.stack([scores[:, span].argmax(1) for span in self.spans], 1), []
+    def ask_options(self, observations: PyTorchObs, masks: np.ndarray | None) -> Query:
+        """Ask about each option, with the policy's own choice in the action's other dimensions."""
+        scores = _masked(outputs := self.for_all(self.network, observations), masks)
+        own, actions = self._best(scores), []
         for dimension, span in enumerate(self.spans):
             actions += [own.index_fill(1, th.tensor(dimension), option) for option in range(span.stop - span.start)]
-        return actions, [self.values_from(outputs, item) for item in actions]
+        return Query(observations, actions, [self._values(outputs, item) for item in actions], *self._policy(scores))
+
+    def _values(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        return outputs.gather(1, actions.long() + actions.new_tensor([span.start for span in self.spans]).long()).mean(1)
+
+    def _best(self, scores: Tensor) -> Tensor:
+        return th.stack([scores[:, span].argmax(1) for span in self.spans], 1)
+
+    def _policy(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        if self.behaviour is None:
+            return self.embedded(best := self._best(scores)), self._values(scores, best)
+        chances = self.behaviour(scores)
+        return chances[:, None], (chances * scores.nan_to_num(neginf=0)).sum(1)
+
+
+def _masked(outputs: Tensor, masks: Any) -> Tensor:
+    return outputs if masks is None else outputs.masked_fill(th.as_tensor(~masks), -th.inf)

@@ -12,6 +12,7 @@ from sb3_coherent_lktd.common.masks import read_masks
 from sb3_coherent_lktd.posterior import summary
 from sb3_coherent_lktd.posterior.critics import ChoiceCritic
 from sb3_coherent_lktd.posterior.ensemble import Ensemble
+from sb3_coherent_lktd.posterior.estimation import Effort
 from sb3_coherent_lktd.posterior.intervals import Intervals
 
 Observation = np.ndarray | dict[str, np.ndarray]
@@ -30,35 +31,51 @@ class EnsemblePredictor:
         """The model, which a callback is not."""
         return self
 
-    def _critic(self) -> ChoiceCritic | None:
+    def _critic(self) -> ChoiceCritic:
         return ChoiceCritic(self._owner)
 
+    def _default_estimator(self) -> str:
+        return "checked"
+
     def predict_q(
-        self, observation: Observation, level: float = 0.95, *, raw: bool = False, action_masks: np.ndarray | None = None
+        self,
+        observation: Observation,
+        level: float = 0.95,
+        *,
+        raw: bool = False,
+        action_masks: np.ndarray | None = None,
+        estimator: str | None = None,
     ) -> summary.QPosterior:
         """Return the Q-values' mean, standard deviation, interval, vote shares, regret and samples.
-
-        They are solved for on the replay buffer, which takes some seconds in the first call after training. With a
-        ``temperature`` of the user's own they are LKTD's samples, and a ``PosteriorWarning`` says when those are unreliable.
 
         :param observation: One or a batch, as for ``predict``.
         :param level: The probability in the interval.
         :param raw: Whether to apply the model's ``VecNormalize`` first.
         :param action_masks: True for the actions that are allowed. The others are worth minus infinity.
+        :param estimator: ``"checked"`` is the estimate that has been checked against the returns in the replay buffer.
+            ``"ensemble"`` gives the networks' own samples, and a ``PosteriorWarning`` says when those of an LKTD chain are
+            unreliable. The default is the first, unless the user has given a ``temperature``.
         """
         level, (tensor, batched) = checks.between(0, 1)("level", level), self._read(observation, raw)
         sizes = choices.choice_sizes(self._owner.action_space)
         masks = None if action_masks is None else read_masks(action_masks, (replay.length(tensor), sum(sizes)), sizes)
-        if (critic := self._critic()) and (solved := self._intervals.get(critic)):
-            samples, independent, bounds = solved.of_options(critic, tensor, masks), True, solved.bounds
+
+        def members() -> np.ndarray:
+            return self._member_values(tensor, masks)
+
+        if read_estimator(estimator or self._default_estimator()) == "ensemble":
+            draws = summary.Draws(members(), independent=self._independent_members)
         else:
-            samples, independent, bounds = self._member_values(tensor, masks), self._independent_members, summary.UNBOUNDED
-        if not batched:
-            samples, masks = samples[:, 0], None if masks is None else masks[0]
-        result = summary.summarize(samples, level, masks, independent, sizes, bounds)
-        if not independent:
+            critic = self._critic()
+            draws = self._intervals.draw(critic, critic.ask_options(tensor, masks), members)
+        result = summary.summarize(draws, level, masks, sizes, batched)
+        if not draws.independent:
             summary.warn_if_unreliable(result, stacklevel=2, misfit=self.ensemble.misfit)
         return result
+
+    def _intervals_state(self, effort: Effort) -> dict[str, Any] | None:
+        """Return what is saved of the checked estimate."""
+        return self._intervals.state_dict(self._critic(), effort) if self._default_estimator() == "checked" else None
 
     def ensemble_policy(self, rule: str = "mean") -> "EnsemblePolicy":
         """Return something with SB3's ``predict``, as ``evaluate_policy`` takes, that acts on the whole ensemble.
@@ -85,6 +102,10 @@ class EnsemblePredictor:
         tensor, batched = self._read(observation, raw)
         samples = self._member_values(tensor, action_masks)
         return samples if batched else samples[:, 0]
+
+
+def read_estimator(estimator: str) -> str:
+    return checks.choice("checked", "ensemble")("estimator", estimator)
 
 
 def read_observation(model: Any, observation: Any, raw: bool) -> tuple[PyTorchObs, bool]:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -14,6 +15,8 @@ MAX_SPLIT_RHAT = 1.25
 #: The TD errors over σ, above which the sampler's model of them is wrong. A swap's defaults and Huber loss allow at most 5.
 MAX_MISFIT = 4
 
+#: The samples of an estimate's error
+DRAWS = 64
 UNBOUNDED = -math.inf, math.inf
 _DIAGNOSED_OBSERVATIONS = 128
 _MAX_NUMBERS = 2**21
@@ -45,6 +48,19 @@ class QPosterior:
     regret: np.ndarray
 
 
+class Draws(NamedTuple):
+    """Samples of some Q-values, and what else is known of them."""
+
+    #: (samples, batch, actions)
+    samples: np.ndarray
+    #: What the values are known to lie within
+    bounds: tuple[float, float] = UNBOUNDED
+    #: Whether the samples are independent, and not the states of one chain
+    independent: bool = True
+    #: (3, batch, actions), if the interval is not the samples' own: the estimate, and its standard deviation below and above
+    sides: np.ndarray | None = None
+
+
 def student_interval(samples: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
     """Return where one more of a few independent, normal samples would fall. Their own quantiles are too close."""
     count, mean = len(samples), samples.mean(0)
@@ -60,42 +76,40 @@ def interval(samples: np.ndarray, level: float, independent: bool) -> tuple[np.n
 
 
 def summarize(
-    samples: np.ndarray,
-    level: float,
-    masks: np.ndarray | None = None,
-    independent: bool = False,
-    sizes: list[int] | None = None,
-    bounds: tuple[float, float] = UNBOUNDED,
+    draws: Draws, level: float, masks: np.ndarray | None = None, sizes: list[int] | None = None, is_batch: bool = True
 ) -> QPosterior:
-    """Summarize samples of shape (members, batch, actions) or (members, actions), a few observations at a time.
+    """Summarize draws, a few observations at a time.
 
-    :param masks: In the shape of one member. A forbidden action is worth minus infinity.
-    :param independent: Whether the members are independent, and not the states of one chain.
+    :param masks: (batch, actions). A forbidden action is worth minus infinity.
     :param sizes: The options in each dimension of the action, if it has several. Each has its own votes and regrets.
-    :param bounds: What the values are known to lie within.
+    :param is_batch: If not, the batch is of one observation, and the result lacks that axis.
     """
-    batched = samples.reshape(len(samples), -1, samples.shape[-1])
-    allowed = np.broadcast_to(True if masks is None else masks, samples.shape[1:]).reshape(batched.shape[1:])
-    fields = np.empty((6, *batched.shape[1:]), dtype=samples.dtype)
+    samples, bounds, independent, sides = draws
+    allowed = np.broadcast_to(True if masks is None else masks, samples.shape[1:])
+    fields = np.empty((6, *samples.shape[1:]), dtype=samples.dtype)
     rows = max(_MAX_NUMBERS // (len(samples) * samples.shape[-1]), 1)
-    for start in range(0, batched.shape[1], rows):
-        part, span = batched[:, start : start + rows].astype(np.float64), slice(start, start + rows)
+    for start in range(0, samples.shape[1], rows):
+        part, span = samples[:, start : start + rows].astype(np.float64), slice(start, start + rows)
         masked = np.where(allowed[span], part, -np.inf)
-        fields[:3, span] = np.where(
-            allowed[span], np.clip([part.mean(0), *interval(part, level, independent)], *bounds), -np.inf
-        )
+        if sides is None:
+            ends = [part.mean(0), *interval(part, level, independent)]
+        else:
+            (mean, below, above), quantile = sides[:, span], special.ndtri((1 + level) / 2)
+            ends = [mean, mean - quantile * below, mean + quantile * above]
+        fields[:3, span] = np.where(allowed[span], np.clip(ends, *bounds), -np.inf)
         fields[3, span] = part.std(0, ddof=int(independent)) * allowed[span]
         for options in choices.spans(sizes or [samples.shape[-1]]):
             rivals = masked[..., options]
             fields[4:, span, options] = vote_shares(rivals), (rivals.max(-1, keepdims=True) - rivals).mean(0)
     worth, rhat = float(len(samples)), math.nan
     if not independent:
-        series = batched[:, :: math.ceil(batched.shape[1] / _DIAGNOSED_OBSERVATIONS) or 1].reshape(len(samples), -1)
+        series = samples[:, :: math.ceil(samples.shape[1] / _DIAGNOSED_OBSERVATIONS) or 1].reshape(len(samples), -1)
         series = series[:, np.ptp(series, axis=0) > 0].astype(np.float64)
         worth, rhat = effective_size(series), split_rhat(series)
-    mean, lower, upper, std, votes, regret = fields.reshape(6, *samples.shape[1:])
+    batch = slice(None) if is_batch else 0
+    mean, lower, upper, std, votes, regret = fields[:, batch]
     samples = samples if masks is None else np.where(masks, samples, -np.inf)
-    return QPosterior(mean, std, lower, upper, votes, samples, level, worth, rhat, regret)
+    return QPosterior(mean, std, lower, upper, votes, samples[:, batch], level, worth, rhat, regret)
 
 
 def vote_shares(samples: np.ndarray) -> np.ndarray:

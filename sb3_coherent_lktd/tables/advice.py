@@ -5,8 +5,8 @@ import pandas as pd
 import torch as th
 
 from sb3_coherent_lktd.common import checks
-from sb3_coherent_lktd.lstd import encoding
 from sb3_coherent_lktd.posterior import summary
+from sb3_coherent_lktd.posterior.lstd import encoding
 from sb3_coherent_lktd.tables.files import Sheet, Table, read_table
 from sb3_coherent_lktd.tables.model import TableModel, stored_actions
 from sb3_coherent_lktd.tables.schema import Schema
@@ -34,16 +34,16 @@ def read_and_advise(model: TableModel, table: Table, level: float) -> tuple[Shee
 def advise(model: TableModel, schema: Schema, observations: np.ndarray, is_whole: np.ndarray, level: float) -> pd.DataFrame:
     """:param is_whole: Whether each row has all the cells that the log had. One that lacks some is not supported."""
     critic, parts = model._critic(), []
-    if critic is None or (solved := model._intervals.get(critic)) is None:
+    if (estimate := model._intervals.get(critic)) is None:
         raise ValueError("This model was saved without its intervals. Give it the log again, with `add_transitions`.")
     for batch in np.split(observations, range(_CHUNK, len(observations), _CHUNK)) if len(observations) else ():
         actions = model.predict(batch, deterministic=True)[0].reshape(len(batch), -1)
         stored = th.as_tensor(stored_actions(model, actions))
-        q = summary.summarize(solved.of_actions(critic, batch, stored)[..., None], level, None, True, None, solved.bounds)
+        q = summary.summarize(estimate.draw(critic, critic.ask(batch, [stored])), level)
         with th.no_grad():
             usual = model._usual_actions(model.policy.ensemble.inputs(encoding.on_device(batch, model.device))).cpu()
         is_usual = ((stored - usual).abs() <= _SAME).all(1).numpy()
-        parts.append((actions, q.mean[:, 0], q.lower[:, 0], q.upper[:, 0], solved.supports(critic, batch), is_usual))
+        parts.append((actions, q.mean[:, 0], q.lower[:, 0], q.upper[:, 0], estimate.supports(critic, batch), is_usual))
     actions, *columns = map(np.concatenate, zip(*parts, strict=True)) if parts else np.zeros((6, 0), int)
     columns[-2] = columns[-2] & is_whole
     advice = schema.decode_actions(actions)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import gymnasium as gym
 import minari
 import numpy as np
@@ -5,12 +7,13 @@ import pandas as pd
 import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_coherent_lktd import LKTDDQN, LKTDSARSA, CoherentDQN
+from sb3_coherent_lktd import LKTDDQN, LKTDSARSA, CoherentDDPG, CoherentDQN
 from sb3_coherent_lktd.common.checks import StorageLimitError
 from studies.known_tasks import random_log
 from tests.agents.helpers import make
@@ -72,6 +75,37 @@ def test_a_minari_dataset(tmp_path, monkeypatch):
     ]
     minari.create_dataset_from_buffers("cartpole/test-v0", episodes, env="CartPole-v1")
     assert_holds_the_log(build(minari.load_dataset("cartpole/test-v0")))
+
+
+@pytest.mark.parametrize("is_before", [True, False])
+def test_minari_masks_with_one_row_for_each_step(is_before):
+    masks = np.array([[1, 0], [0, 1], [1, 1], [1, 0]], bool)
+    episode = SimpleNamespace(observations=np.eye(4, dtype="f"), actions=np.array([0, 1, 0]), rewards=np.ones(3))
+    vars(episode).update(terminations=np.array([0, 0, 1], bool), truncations=np.zeros(3, bool))
+    episode.infos = {"action_mask": masks[:3] if is_before else masks[1:]}
+    data = SimpleNamespace(observation_space=spaces.Box(0, 1, (4,)), action_space=spaces.Discrete(2), total_steps=3)
+    data.iterate_episodes = lambda: [episode]
+    np.testing.assert_array_equal(build(data).replay_buffer.next_action_masks[:2, 0], masks[1:3])
+
+
+@pytest.mark.parametrize(("name", "content"), [("log.hdf5", b"\x89HDF\r\n"), ("log.txt", b"a,b\n1,2\n"), ("log.pkl", b"")])
+def test_a_file_of_another_kind_is_refused_with_what_is_taken(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=r"is no saved replay buffer.*mapping of arrays"):
+        build(tmp_path / name)
+
+
+@pytest.mark.parametrize("high", [1, 40])
+def test_a_buffer_whose_actions_may_be_in_the_tasks_units_is_refused_until_that_is_said(high):
+    buffer = ReplayBuffer(50, spaces.Box(0, 1, (1,)), spaces.Box(0, high, (1,)))
+    for action in np.linspace(0, high, 40):
+        buffer.add(np.zeros(1), np.ones(1), np.array([action]), np.ones(1), np.ones(1), [{}])
+    with pytest.raises(ValueError, match="actions_are_scaled"):
+        CoherentDDPG.from_transitions(buffer)
+    buffer.actions[:40] = 2 * buffer.actions[:40] / high - 1
+    np.testing.assert_allclose(
+        CoherentDDPG.from_transitions(buffer).replay_buffer.actions[:40], buffer.actions[:40], atol=1e-6
+    )
 
 
 def test_no_return_joins_shuffled_rows_even_where_they_happen_to_match():

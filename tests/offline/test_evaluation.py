@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 
 from sb3_coherent_lktd import CoherentDQN, PosteriorWarning, evaluate_offline
-from sb3_coherent_lktd.lstd import value
+from sb3_coherent_lktd.posterior.lstd import value
 from studies import evaluation
 from studies.known_tasks import Inventory, NoisyRing, Thermostat, random_log, record
 from tests.agents.helpers import make

@@ -167,7 +167,7 @@ def test_a_thousand_members_on_ten_thousand_observations_take_little_more_than_t
         model.q_net.q_net[-1].bias.data.normal_()
         model.ensemble.record_update()
     tracemalloc.start()
-    q = model.predict_q(np.random.randn(10_000, 3))
+    q = model.predict_q(np.random.randn(10_000, 3), estimator="ensemble")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert q.samples.shape == (1000, 10_000, 3) and peak < q.samples.nbytes + 80 * 2**20

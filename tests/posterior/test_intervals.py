@@ -7,8 +7,8 @@ import pytest
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import CheckpointCallback
 
-from sb3_coherent_lktd import LKTDDQN, LKTDSARSA, CoherentDDPG, CoherentDQN, LKTDPolicy, QEnsembleCallback
-from sb3_coherent_lktd.posterior import intervals
+from sb3_coherent_lktd import LKTDDQN, LKTDSARSA, CoherentDDPG, CoherentDQN, LKTDPolicy, PosteriorWarning, QEnsembleCallback
+from sb3_coherent_lktd.posterior import estimation
 from studies.intervals import from_log, scores
 from studies.known_tasks import Escape, Inventory, RareReward, Thermostat
 from tests.helpers import Call, saved
@@ -53,8 +53,8 @@ def test_a_loaded_model_needs_no_buffer(cls, tmp_path):
 
 
 def test_they_are_solved_for_once_and_again_after_new_data(monkeypatch):
-    calls, solve = [], intervals._solve
-    monkeypatch.setattr(intervals, "_solve", lambda *arguments: calls.append(1) or solve(*arguments))
+    calls, solve = [], estimation.estimate
+    monkeypatch.setattr(estimation, "estimate", lambda *arguments: calls.append(1) or solve(*arguments))
     model = trained(CoherentDQN, steps=200)[0]
     model.save(io.BytesIO(), exclude=["intervals"])
     assert not calls
@@ -102,18 +102,61 @@ def test_a_temperature_of_the_users_own_gives_the_papers_samples():
         np.testing.assert_allclose(each.predict_q(STOCKS).samples[-1], newest, rtol=1e-5)
 
 
+def test_the_estimator_can_be_named_whatever_the_temperature():
+    own, default = (trained(LKTDDQN, steps=300, ensemble_interval=1, **given)[0] for given in ({"temperature": 1e-3}, {}))
+    np.testing.assert_array_equal(own.predict_q(STOCKS, estimator="checked").upper, default.predict_q(STOCKS).upper)
+    with pytest.warns(PosteriorWarning):
+        np.testing.assert_array_equal(own.predict_q(STOCKS).upper, default.predict_q(STOCKS, estimator="ensemble").upper)
+    with pytest.raises(ValueError, match="estimator"):
+        default.predict_q(STOCKS, estimator="solve")
+
+
 @pytest.mark.parametrize("offline", [False, True])
-def test_a_checkpoint_does_not_solve_and_its_model_asks_for_the_data(offline, monkeypatch, tmp_path):
-    calls, solve = [], intervals._solve
-    monkeypatch.setattr(intervals, "_solve", lambda *arguments: calls.append(1) or solve(*arguments))
-    model = trained(CoherentDQN, steps=200)[0]
+def test_a_checkpoint_does_not_solve_and_its_intervals_are_wider_and_true(offline, monkeypatch, tmp_path):
+    calls, fit = [], estimation.SolvedValues.fit
+    monkeypatch.setattr(estimation.SolvedValues, "fit", lambda *arguments: calls.append(1) or fit(*arguments))
+    model = trained(CoherentDQN, env := Inventory(0.9))[0]
     learn = model.learn_offline if offline else model.learn
     learn(1, CheckpointCallback(1, tmp_path, save_replay_buffer=True))
     loaded = CoherentDQN.load(saved(CoherentDQN.load(next(tmp_path.glob("*.zip")))))
-    with pytest.raises(ValueError, match="saved during training"):
-        loaded.predict_q(STOCKS)
-    assert not calls
+    first = scores(env, loaded, loaded)
+    assert first["coverage"] > 0.9 and not calls
     loaded.load_replay_buffer(next(tmp_path.glob("*.pkl")))
-    assert loaded.predict_q(STOCKS).samples.shape[0] == intervals.DRAWS
+    assert scores(env, loaded, loaded)["width"] < first["width"] / 2
     learn(1, Call(step=lambda it: it.model.save(tmp_path / "asked", include=["intervals"])))
-    assert CoherentDQN.load(tmp_path / "asked").predict_q(STOCKS).samples.shape[0] == intervals.DRAWS
+    assert scores(env, asked := CoherentDQN.load(tmp_path / "asked"), asked)["width"] < first["width"] / 2
+
+
+@pytest.mark.parametrize(("cls", "task"), [(CoherentDDPG, Thermostat), (LKTDDQN, Inventory)])
+def test_a_few_steps_after_loading_do_not_lose_what_was_known(cls, task):
+    model = trained(cls, env := task(0.9))[0]
+    observations, before = env.observe(env.starts), model.predict_q(env.observe(env.starts))
+    loaded = cls.load(saved(model), task(0.9), learning_starts=100 if cls is LKTDDQN else 1000)
+    loaded.learn(200, reset_num_timesteps=False)
+    for each in loaded, cls.load(saved(loaded)):
+        np.testing.assert_allclose(each.predict_q(observations).upper, before.upper, rtol=1e-5)
+
+
+def test_new_weights_with_little_data_give_wide_intervals():
+    model = trained(CoherentDDPG, env := Thermostat(0.99))[0]
+    loaded = CoherentDDPG.load(saved(model), Thermostat(0.99), learning_starts=50).learn(100, reset_num_timesteps=False)
+    assert scores(env, loaded, loaded)["coverage"] > 0.9
+
+
+@pytest.mark.parametrize(("cls", "task"), [(CoherentDDPG, Thermostat), (CoherentDQN, Inventory), (LKTDDQN, Inventory)])
+def test_with_no_data_and_no_saved_intervals_nothing_is_claimed(cls, task, tmp_path):
+    trained(cls, env := task(0.9), steps=150)[0].save(tmp_path / "bare", exclude=["intervals"])
+    with pytest.warns(PosteriorWarning, match="neither data nor saved intervals"):
+        q = cls.load(tmp_path / "bare").predict_q(env.observe(env.starts))
+    assert np.isfinite(q.mean).all() and (q.lower == -np.inf).all() and (q.upper == np.inf).all()
+
+
+@pytest.mark.parametrize("column", ["rewards", "observations", "next_observations", "actions"])
+def test_a_nan_in_the_buffer_is_refused_and_the_weights_are_still_saved(column):
+    model = trained(CoherentDDPG, env := Thermostat(0.9), steps=100)[0]
+    getattr(model.replay_buffer, column)[7] = np.nan
+    with pytest.raises(ValueError, match="replay buffer holds a non-finite"):
+        model.predict_q(env.observe(env.starts))
+    with pytest.warns(UserWarning, match="without its intervals"):
+        loaded = CoherentDDPG.load(saved(model))
+    np.testing.assert_array_equal(loaded.predict([0.5])[0], model.predict([0.5])[0])

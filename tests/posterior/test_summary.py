@@ -17,7 +17,7 @@ def chain(correlation, length=1000, series=(20, 3)):
 def test_the_fields_are_the_statistics_of_the_samples(monkeypatch):
     monkeypatch.setattr(summary, "_MAX_NUMBERS", 700)
     samples = chain(0, 101, (7, 3))
-    q = summary.summarize(samples, 0.9)
+    q = summary.summarize(summary.Draws(samples, independent=False), 0.9)
     ordered, greedy = np.sort(samples, axis=0), samples.argmax(2)
     votes = [[np.count_nonzero(greedy[:, row] == action) / 101 for action in range(3)] for row in range(7)]
     expected = [samples.mean(0), samples.std(0), ordered[5], ordered[95], votes]
@@ -27,7 +27,9 @@ def test_the_fields_are_the_statistics_of_the_samples(monkeypatch):
 @pytest.mark.parametrize("correlation", [0, 0.5, 0.9])
 def test_the_effective_size_is_that_of_an_autoregressive_chain(correlation):
     expected = 4000 * (1 - correlation) / (1 + correlation)
-    assert summary.summarize(chain(correlation, 4000), 0.95).effective_size == pytest.approx(expected, rel=0.12)
+    assert summary.summarize(summary.Draws(chain(correlation, 4000), independent=False), 0.95).effective_size == pytest.approx(
+        expected, rel=0.12
+    )
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,7 @@ def test_the_effective_size_is_that_of_an_autoregressive_chain(correlation):
 def test_warnings_come_when_the_samples_are_few_or_drifting(samples, level, expected):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        summary.warn_if_unreliable(summary.summarize(samples, level), 1)
+        summary.warn_if_unreliable(summary.summarize(summary.Draws(samples, independent=False), level), 1)
     assert [(each.category, str(each.message)[:16]) for each in caught] == [(PosteriorWarning, text) for text in expected]
 
 

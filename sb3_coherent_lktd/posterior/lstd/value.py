@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch as th
 from torch import Tensor
 
-from sb3_coherent_lktd.lstd import errors, solver
-from sb3_coherent_lktd.lstd.basis import PROBES, Points
-from sb3_coherent_lktd.lstd.steps import CHUNK, Steps, identify
+from sb3_coherent_lktd.posterior.lstd import errors, solver
+from sb3_coherent_lktd.posterior.lstd.basis import PROBES, Points
+from sb3_coherent_lktd.posterior.lstd.steps import CHUNK, Steps, identify
 
 #: The system is solved on so many steps, or on so many times the root of their number. All of them then correct its value.
 SOLVED_STEPS, SOLVED_PER_ROOT = 20_000, 50
@@ -65,7 +65,7 @@ def _by_kernel(steps: Steps, starts: Points, rounds: int) -> tuple[Estimate, Rea
         th.stack([of(part).sum(0) for part in parts]).sum(0) / len(starts.states) for of in (basis.features, basis.probes)
     )
     ratio, weights = solution.gain.T @ first, solution.weights
-    visits = th.cat([basis.features(few.here(span)) @ ratio for span in few.spans()])
+    visits = solution.features @ ratio
     shares = [(visits * counts)[span].float() @ errors.bellman_probes(basis, few, span) for span in few.spans()]
     prior = th.stack(shares).sum(0) - first_probes
     horizon = max((visits @ counts).item(), 1.0)

@@ -5,7 +5,7 @@ import math
 import torch as th
 from torch import Tensor
 
-from sb3_coherent_lktd.lstd.steps import Steps, in_chunks
+from sb3_coherent_lktd.posterior.lstd.steps import Steps, in_chunks
 
 #: A pair is far from the data at this many times the distance within which 95% of so many logged ones have a neighbour.
 FAR, LANDMARKS = 2.5, 2000
@@ -31,7 +31,7 @@ class Support:
             chosen = first[:LANDMARKS]
             self.landmarks = [self._joined(steps.states[steps.origins[chosen]], steps.actions[chosen, 0])]
         # A search for the best policy makes for any pair that is overrated, so in a table it keeps to the logged ones.
-        is_strict = steps.options is not None and steps.is_tabular() and sum(map(len, self.landmarks)) == len(first)
+        is_strict = steps.allowed is not None and steps.is_tabular() and sum(map(len, self.landmarks)) == len(first)
         self.reaches = [NEAR if is_strict else reach(points) for points in self.landmarks]
 
     def _joined(self, states: Tensor, actions: Tensor) -> Tensor:
@@ -58,3 +58,8 @@ def reach(points: Tensor) -> float:
     if len(points) < 2:
         return NEAR
     return max(FAR * th.cdist(points[:500], points).kthvalue(2).values.quantile(0.95).item(), NEAR)
+
+
+def is_near(points: Tensor, landmarks: Tensor) -> Tensor:
+    """Return whether each of (n, features) points is near the data that some landmarks stand for."""
+    return in_chunks(lambda part: th.cdist(part, landmarks).amin(1), points) <= reach(landmarks)

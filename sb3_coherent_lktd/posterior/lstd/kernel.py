@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch as th
 from torch import Tensor
 
@@ -84,3 +85,19 @@ def fourier_features(dimensions: int, count: int, generator: th.Generator) -> tu
     weights = mixing**1.5 * (-1.5 * mixing).exp()
     frequencies = th.randn(dimensions, count, generator=generator) / mixing.sqrt()
     return frequencies, 2 * math.pi * th.rand(count, generator=generator), (2 * weights / weights.sum()).sqrt()
+
+
+def spread_out(points: Tensor, counts: Tensor, size: int) -> Tensor:
+    """Choose rows as k-means++ does. The distances are capped, as the kernel's are, so outliers do not take every place."""
+    if len(points) <= size:
+        return th.arange(len(points))
+    rows, rng = points.numpy().astype(np.float32), np.random.default_rng(0)
+    lengths, squares, chosen = np.square(rows).sum(1), np.ones(len(rows)), []
+    for uniform in rng.random(size):
+        totals = (squares * counts.numpy()).cumsum()
+        if not totals[-1] > 0:
+            break
+        chosen.append(index := int(totals.searchsorted(uniform * totals[-1])))
+        np.minimum(squares, (lengths + lengths[index] - 2 * (rows @ rows[index])).clip(0), out=squares)
+        squares[index] = 0
+    return th.tensor(chosen)

@@ -6,11 +6,11 @@ import torch as th
 from gymnasium import spaces
 from scipy.spatial.distance import cdist
 
-from sb3_coherent_lktd.lstd import encoding, errors, kernel, solver
-from sb3_coherent_lktd.lstd.basis import Basis
-from sb3_coherent_lktd.lstd.regression import Regression
-from sb3_coherent_lktd.lstd.steps import identify
-from sb3_coherent_lktd.lstd.support import Support
+from sb3_coherent_lktd.posterior.lstd import encoding, errors, kernel, solver
+from sb3_coherent_lktd.posterior.lstd.basis import Basis
+from sb3_coherent_lktd.posterior.lstd.regression import Regression
+from sb3_coherent_lktd.posterior.lstd.steps import identify
+from sb3_coherent_lktd.posterior.lstd.support import Support
 from studies.known_tasks import Machine, NoisyRing, Thermostat
 
 NAMES = "observations", "actions", "rewards", "next_observations", "terminations"
@@ -51,7 +51,7 @@ def test_the_weights_are_those_of_the_equations():
 def test_on_a_finite_task_it_is_value_iteration_on_the_counts_with_the_delta_methods_error():
     env = NoisyRing()
     steps, log = steps_of(env, 20_000)
-    steps.options = th.zeros(len(steps), 3, dtype=th.float64)
+    steps.allowed = th.ones(len(steps), 3, dtype=th.bool)
     solution = solver.solve(*solver.fit_basis(steps))
     pairs = 3 * log["observations"] + log["actions"]
     counts, first = np.bincount(pairs), np.unique(pairs, return_index=True)[1]
@@ -69,7 +69,7 @@ def test_on_a_finite_task_it_is_value_iteration_on_the_counts_with_the_delta_met
 
 def test_the_best_policy_of_a_table_may_not_take_a_pair_next_to_a_logged_one():
     steps, _ = steps_of(Machine(), 300)
-    steps.options = th.zeros(len(steps), 3, dtype=th.float64)
+    steps.allowed = th.ones(len(steps), 3, dtype=th.bool)
     tried = th.zeros(len(steps.states), 3).index_add_(0, steps.origins, steps.actions[:, 0]) > 0
     assert not tried.all() and (Support(steps, th.ones(1)).unseen_options(steps.states) == ~tried).all()
 

@@ -7,15 +7,16 @@ from typing import NamedTuple
 import torch as th
 from torch import Tensor
 
-from sb3_coherent_lktd.lstd.basis import Basis
-from sb3_coherent_lktd.lstd.kernel import Scales, fit_scales
-from sb3_coherent_lktd.lstd.regression import RIDGES, Regression, feature_sums
-from sb3_coherent_lktd.lstd.steps import Steps
-from sb3_coherent_lktd.lstd.support import Support
+from sb3_coherent_lktd.posterior.lstd.basis import Basis
+from sb3_coherent_lktd.posterior.lstd.kernel import Scales, fit_scales
+from sb3_coherent_lktd.posterior.lstd.regression import RIDGES, Regression
+from sb3_coherent_lktd.posterior.lstd.steps import Steps
+from sb3_coherent_lktd.posterior.lstd.support import Support
 
 #: The centres of the basis, and the pairs that they are chosen from
 CENTRES, CANDIDATES = 640, 5000
 #: A pilot solve, on fewer centres and steps, gives the targets that the kernel's scales are fitted to, at so many pairs.
+#: For a basis with fewer centres, all three shrink in proportion.
 PILOT_CENTRES, PILOT_STEPS, PILOT_PAIRS = 192, 6000, 320
 #: Most rounds, of which each refits the prior and improves the policy. They stop when one changes the values by less than
 #: this share of the TD errors.
@@ -46,8 +47,8 @@ class Solution(NamedTuple):
     covariance: Tensor
     #: The standard deviation of the prior
     prior_std: float
-    #: (steps,): Q, and d times the next value
-    values: Tensor
+    #: (steps, features), and (steps,): d times the next value
+    features: Tensor
     continuations: Tensor
     support: Support
     #: (steps,): the chance that the next state and action are outside the data
@@ -55,26 +56,31 @@ class Solution(NamedTuple):
     #: (features,): the largest change of the weights since one of the last rounds, if policy iteration did not settle
     unsettled: Tensor
 
+    @property
+    def values(self) -> Tensor:
+        return self.features @ self.weights
+
     def errors(self) -> Tensor:
         """Return each row's TD error."""
         return self.steps.rewards + (self.continuations - self.values)[self.steps.step_of]
 
 
-def fit_basis(steps: Steps) -> tuple[Basis, Steps]:
+def fit_basis(steps: Steps, centres: int = CENTRES) -> tuple[Basis, Steps]:
     """Return a basis whose scales suit the values, and the steps, with a pilot solve's policy if the best one is sought."""
-    few = steps.sample(PILOT_STEPS)
-    pilot = solve(_basis(few, Scales.default(steps.states.shape[1], steps.actions.shape[2]), PILOT_CENTRES), few)
+    sizes = PILOT_CENTRES, PILOT_STEPS, PILOT_PAIRS
+    pilot_centres, pilot_steps, pilot_pairs = (size * centres // CENTRES for size in sizes)
+    few = steps.sample(pilot_steps)
+    pilot = solve(_basis(few, Scales.default(steps.states.shape[1], steps.actions.shape[2]), pilot_centres), few)
     pairs, first, rows = few.pairs()
     means = th.bincount(pairs, few.total(few.rewards) + few.counts() * pilot.continuations) / th.bincount(pairs, few.counts())
     shuffled = th.randperm(len(first), generator=th.Generator().manual_seed(0))
-    chosen = shuffled[rows[shuffled].argsort(descending=True, stable=True)[:PILOT_PAIRS]]
+    chosen = shuffled[rows[shuffled].argsort(descending=True, stable=True)[:pilot_pairs]]
     points = few.here(first[chosen])
-    targets = means[chosen] - points.guesses @ pilot.weights[len(pilot.basis) : -1]
-    scales = fit_scales(points.states.double(), points.actions[:, 0].double(), targets, rows[chosen])
-    if steps.options is not None:
+    scales = fit_scales(points.states.double(), points.actions[:, 0].double(), means[chosen], rows[chosen])
+    if steps.allowed is not None:
         kernels = (pilot.basis.state_kernels(steps.states[steps.successors[span]]) for span in steps.spans())
-        steps = steps.choosing(next_options(pilot.basis, pilot.weights, steps.options, kernels).argmax(1))
-    return _basis(steps, scales, CENTRES), steps
+        steps = steps.choosing(next_options(pilot.basis, pilot.weights, steps.allowed, kernels).argmax(1))
+    return _basis(steps, scales, centres), steps
 
 
 def _basis(steps: Steps, scales: Scales, size: int) -> Basis:
@@ -89,18 +95,18 @@ def solve(basis: Basis, steps: Steps, rounds: int = ROUNDS) -> Solution:
     """Return the values of the steps' own policy, or else Q*, by policy iteration from there."""
     regression, floor, support = Regression(basis, steps), _least_prior_std(steps) ** 2, Support(steps, basis.state_scales)
     ridge, before, penalties, successors = _FIRST_RIDGE, None, None, steps.states[steps.successors]
-    following = th.cat([basis.state_kernels(successors[span]) for span in steps.spans()])
-    if steps.options is None:
+    following = regression.next_states
+    if steps.allowed is None:  # The policy will not change, so the regression has no more use for the states' part alone.
         for span in steps.spans():
             following[span] *= basis.action_kernels(steps.next_actions[span])
-    unseen = support.unseen(successors, steps.next_actions) if steps.options is None else support.unseen_options(successors)
+    unseen = support.unseen(successors, steps.next_actions) if steps.allowed is None else support.unseen_options(successors)
     earlier: deque[Tensor] = deque(maxlen=LONGEST_CYCLE)
     for remaining in reversed(range(rounds)):
         weights, gain, inverse_gram, covariance = regression.solve(ridge)
-        if steps.options is None:
-            continuations = following @ weights[: len(basis)] + steps.next_guesses @ weights[len(basis) : -1] + weights[-1]
+        if steps.allowed is None:
+            continuations = following @ weights[:-1] + weights[-1]
         else:
-            continuations = _chosen(steps, next_options(basis, weights, steps.options, [following]))
+            continuations = _chosen(steps, next_options(basis, weights, steps.allowed, [following]))
         continuations *= steps.discounts
         moments = regression.moments + regression.cross @ weights
         noise, prior = regression.variances(moments, steps.rewards + continuations[steps.step_of])
@@ -110,23 +116,22 @@ def solve(basis: Basis, steps: Steps, rounds: int = ROUNDS) -> Solution:
         if not remaining:
             break
         ridge, before = max(noise / (UNDERSMOOTHING * max(prior, floor)), RIDGES[0].item()), continuations
-        if steps.options is not None:
+        if steps.allowed is not None:
             if penalties is None:
                 penalties = _excess_doubt(regression, ridge, following) * CAUTION * noise**0.5 + unseen * steps.return_size()
-            lost = feature_sums(basis, steps, _chosen(steps, penalties) * steps.discounts * regression.counts)
+            lost = regression.features.T @ (_chosen(steps, penalties) * steps.discounts * regression.counts)
             cautious = weights - gain @ lost
             for _ in range(BACKUPS):
                 cautious = regression.fit(regression.moments - lost + regression.cross @ cautious, ridge)
-            steps = steps.choosing((next_options(basis, cautious, steps.options, [following]) - penalties).argmax(1))
+            steps = steps.choosing((next_options(basis, cautious, steps.allowed, [following]) - penalties).argmax(1))
             regression.follow(steps)
             earlier.append(weights)
-    values = th.cat([basis.features(steps.here(span)) @ weights for span in steps.spans()])
-    unseen = unseen if steps.options is None else _chosen(steps, unseen)
+    unseen = unseen if steps.allowed is None else _chosen(steps, unseen)
     changes = [other - weights for other in (weights, *earlier)]
     unsettled = max(changes, key=lambda change: (change @ regression.gram @ change).item())
-    prior_std = max(prior, floor) ** 0.5
+    prior_std, features = max(prior, floor) ** 0.5, regression.features
     return Solution(
-        basis, steps, weights, gain, inverse_gram, covariance, prior_std, values, continuations, support, unseen, unsettled
+        basis, steps, weights, gain, inverse_gram, covariance, prior_std, features, continuations, support, unseen, unsettled
     )
 
 
@@ -136,16 +141,14 @@ def _least_prior_std(steps: Steps) -> float:
     return min(mean, std) or mean or std or 1.0
 
 
-def next_options(basis: Basis, weights: Tensor, options: Tensor, kernels: Iterable[Tensor]) -> Tensor:
+def next_options(basis: Basis, weights: Tensor, allowed: Tensor, kernels: Iterable[Tensor]) -> Tensor:
     """Return (steps, options), the values at some next states, with minus infinity for what is forbidden.
 
-    :param options: As in :class:`Steps`.
+    :param allowed: As in :class:`Steps`.
     :param kernels: Those of the states, in parts.
     """
-    table = (basis.action_kernels(th.eye(options.shape[1])[:, None]) * weights[: len(basis)]).T
-    values = th.cat([part @ table for part in kernels])
-    values += options.nan_to_num(neginf=0) * weights[len(basis) : -1].sum() + weights[-1]
-    return values.masked_fill_(options.isinf(), -th.inf)
+    table = (basis.action_kernels(th.eye(allowed.shape[1])[:, None]) * weights[:-1]).T
+    return th.cat([part @ table for part in kernels]).add_(weights[-1]).masked_fill_(~allowed, -th.inf)
 
 
 def _chosen(steps: Steps, scores: Tensor) -> Tensor:

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch as th
 from torch import Tensor
 
-from sb3_coherent_lktd.lstd.kernel import Scales, fourier_features, matern
+from sb3_coherent_lktd.posterior.lstd.kernel import Scales, fourier_features, matern, spread_out
 
 #: The random Fourier features that a draw from the prior is made of
 PROBES = 384
@@ -24,13 +23,11 @@ class Points(NamedTuple):
     states: Tensor
     #: (n, draws, coordinates). A Discrete action is one draw that holds each option's probability.
     actions: Tensor
-    #: (n, 1), a critic's values there, or (n, 0) if there is no critic
-    guesses: Tensor
 
 
 @dataclass
 class Basis:
-    """A kernel at each of some centres (Nyström's method), and then the critic's values and a constant.
+    """A kernel at each of some centres (Nyström's method), and then a constant.
 
     Every function is a state's part times an action's part, so all options of a state cost about as much as one.
     """
@@ -50,7 +47,7 @@ class Basis:
     def around(cls, states: Tensor, actions: Tensor, counts: Tensor, scales: Scales, size: int, discrete: bool) -> "Basis":
         """Take up to ``size`` centres from some distinct pairs, which occur ``counts`` times."""
         states, actions, generator = states * scales.states, actions * scales.actions, th.Generator().manual_seed(0)
-        chosen = _spread_out(th.cat([states, actions], 1), counts, size)
+        chosen = spread_out(th.cat([states, actions], 1), counts, size)
         state_waves = th.vstack(fourier_features(states.shape[1], PROBES, generator))
         frequencies, phases, sizes = fourier_features(actions.shape[1], PROBES, generator)
         # The states' sizes are the only weights, so the actions' frequencies are drawn by theirs.
@@ -86,9 +83,9 @@ class Basis:
         )
 
     def features(self, points: Points) -> Tensor:
-        """Return (n, centres + guesses + 1)."""
+        """Return (n, centres + 1)."""
         kernels = self.state_kernels(points.states).mul_(self.action_kernels(points.actions))
-        return th.cat([kernels, points.guesses, kernels.new_ones(len(kernels), 1)], 1)
+        return th.cat([kernels, kernels.new_ones(len(kernels), 1)], 1)
 
     def probes(self, points: Points) -> Tensor:
         """Return (n, probes). With standard normal weights they are a draw from the prior."""
@@ -102,19 +99,3 @@ class Basis:
         for draw in actions.unbind(1)[1:]:
             total += function(draw * self.action_scales)
         return total if actions.shape[1] == 1 else total.div_(actions.shape[1])
-
-
-def _spread_out(points: Tensor, counts: Tensor, size: int) -> Tensor:
-    """Choose rows as k-means++ does. The distances are capped, as the kernel's are, so outliers do not take every place."""
-    if len(points) <= size:
-        return th.arange(len(points))
-    rows, rng = points.numpy().astype(np.float32), np.random.default_rng(0)
-    lengths, squares, chosen = np.square(rows).sum(1), np.ones(len(rows)), []
-    for uniform in rng.random(size):
-        totals = (squares * counts.numpy()).cumsum()
-        if not totals[-1] > 0:
-            break
-        chosen.append(index := int(totals.searchsorted(uniform * totals[-1])))
-        np.minimum(squares, (lengths + lengths[index] - 2 * (rows @ rows[index])).clip(0), out=squares)
-        squares[index] = 0
-    return th.tensor(chosen)

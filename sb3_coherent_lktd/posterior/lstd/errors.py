@@ -8,10 +8,9 @@ leaves the data may lead to any return, and Q* has the bias of a maximum.
 import torch as th
 from torch import Tensor
 
-from sb3_coherent_lktd.lstd.basis import PROBES, Basis
-from sb3_coherent_lktd.lstd.regression import feature_sums
-from sb3_coherent_lktd.lstd.solver import PILOT_STEPS, Solution, next_options
-from sb3_coherent_lktd.lstd.steps import Steps
+from sb3_coherent_lktd.posterior.lstd.basis import PROBES, Basis
+from sb3_coherent_lktd.posterior.lstd.solver import Solution, next_options
+from sb3_coherent_lktd.posterior.lstd.steps import Steps
 
 #: The rows of typical surprise that count as seen wherever a weight is free. A few rows may all have missed a rare outcome.
 PSEUDO_ROWS = 0.5
@@ -23,13 +22,13 @@ MAXIMUM_MARGIN = 2.0
 CORRECTION_DOUBT = 0.5
 #: The same for the gap between policies that policy iteration could not choose among, so that an interval holds them all
 UNSETTLED_DOUBT = 0.5
-_BIAS_DRAWS = 8
+_BIAS_DRAWS, _BIAS_STEPS = 8, 2000
 
 
 def row_leverages(solution: Solution) -> Tensor:
     """Return φᵀWφ for each row: how much it decides its own fitted value."""
-    basis, steps = solution.basis, solution.steps
-    parts = (basis.features(steps.here(span)) for span in steps.spans())
+    steps = solution.steps
+    parts = (solution.features[span] for span in steps.spans())
     by_step = th.cat([(features @ solution.inverse_gram).mul_(features).sum(1) for features in parts])
     return (by_step[steps.step_of] * steps.weights).clamp(0, 1)
 
@@ -51,8 +50,7 @@ def jackknife_correction(solution: Solution, leverages: Tensor) -> Tensor:
     totals = steps.total(solution.errors() * leverages)
     for span in steps.spans():
         moments.addmv_(basis.features(steps.next(span)).T, (totals * steps.discounts)[span])
-        moments.addmv_(basis.features(steps.here(span)).T, totals[span], alpha=-1)
-    return solution.covariance @ moments
+    return solution.covariance @ (moments - solution.features.T @ totals)
 
 
 def bellman_probes(basis: Basis, steps: Steps, span: slice) -> Tensor:
@@ -68,15 +66,15 @@ def draw_errors(solution: Solution, count: int) -> tuple[Tensor, Tensor, Tensor]
     variances = errors.square() + hidden_variances(errors, leverages, steps.weights)
     stds, counts = steps.total(variances * steps.weights).sqrt(), steps.counts()
     prior = PRIOR_MARGIN * solution.prior_std * th.randn(PROBES, count, generator=generator)
-    unseen = feature_sums(basis, steps, solution.unseen * steps.discounts * counts * steps.return_size())
+    unseen = solution.features.T @ (solution.unseen * steps.discounts * counts * steps.return_size())
     moments = unseen.outer(th.randn(count, generator=generator).double())
     for span in steps.spans():
         rewards = (bellman_probes(basis, steps, span) @ prior) * counts[span, None]
         rewards.addcmul_(th.randn(rewards.shape, generator=generator), stds[span, None])
-        moments.addmm_(basis.features(steps.here(span)).T, rewards)
+        moments.addmm_(solution.features[span].T, rewards)
     correction = jackknife_correction(solution, leverages)
     draws = (solution.gain @ moments).addr_(correction, CORRECTION_DOUBT * th.randn(count, generator=generator).double())
-    if steps.options is not None:
+    if steps.allowed is not None:
         draws.addr_(solution.unsettled, UNSETTLED_DOUBT * th.randn(count, generator=generator).double())
         draws.addr_(_maximum_bias(solution, draws, -prior), MAXIMUM_MARGIN * th.randn(count, generator=generator).double())
     return solution.weights + correction, draws - draws.mean(1, keepdim=True), prior.mean(1, keepdim=True) - prior
@@ -87,16 +85,16 @@ def _maximum_bias(solution: Solution, feature_errors: Tensor, probe_errors: Tens
 
     Its sign is unknown: the noise has raised the maximum, and a doubtful action may be better than it looks.
     """
-    basis, steps, moments = solution.basis, solution.steps.sample(PILOT_STEPS), th.zeros_like(solution.weights)
-    assert steps.options is not None
-    options = th.eye(steps.options.shape[1])[:, None]
+    basis, steps, moments = solution.basis, solution.steps.sample(_BIAS_STEPS), th.zeros_like(solution.weights)
+    assert steps.allowed is not None
+    options = th.eye(steps.allowed.shape[1])[:, None]
     kernel_tables = basis.action_kernels(options)[..., None] * feature_errors[: len(basis), :_BIAS_DRAWS]
     probe_tables = basis.action_probes(options)[..., None] * probe_errors[:, :_BIAS_DRAWS]
     counts = steps.counts() * (len(solution.steps.rewards) / len(steps.rewards)) * steps.discounts
     for span in steps.spans():
         states = steps.states[steps.successors[span]]
         kernels = basis.state_kernels(states)
-        values = next_options(basis, solution.weights, steps.options[span], [kernels]).T[..., None]
+        values = next_options(basis, solution.weights, steps.allowed[span], [kernels]).T[..., None]
         pairs = zip(kernel_tables, probe_tables, [basis.state_probes(states)] * len(options), strict=True)
         errors = th.stack([kernels @ for_kernels + probes @ for_probes for for_kernels, for_probes, probes in pairs])
         bonus = ((values + errors).amax(0) + (values - errors).amax(0)).mean(1) / 2 - values.amax(0)[:, 0]

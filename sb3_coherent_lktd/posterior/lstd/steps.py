@@ -1,7 +1,6 @@
 """Transitions as the solver takes them."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,15 +11,15 @@ import torch as th
 from torch import Tensor
 
 from sb3_coherent_lktd.common import replay
-from sb3_coherent_lktd.common.returns import horizon, return_range
-from sb3_coherent_lktd.lstd.basis import Points
+from sb3_coherent_lktd.common.returns import possible_returns, return_size
+from sb3_coherent_lktd.posterior.lstd.basis import Points
 
 #: The steps whose features are in memory together
 CHUNK = 2048
 #: The share of a sample that is drawn by the size of the rewards
 _BY_REWARD = 0.2
 #: The least rows for each state, in data that is taken for a finite task's
-_ROWS_PER_STATE = 5
+ROWS_PER_STATE = 5
 
 
 def identify(*columns: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -57,8 +56,6 @@ class Steps:
     #: As in :class:`Points`: what was done, and what the policy does next
     actions: Tensor
     next_actions: Tensor
-    guesses: Tensor
-    next_guesses: Tensor
     #: γ, or 0 at an episode's real end
     discounts: Tensor
     #: (rows,): each one's step, its reward, and its weight, whose mean is 1
@@ -66,15 +63,15 @@ class Steps:
     rewards: Tensor
     weights: Tensor
     discrete: bool
-    #: If the best policy is sought, (steps, options): the critic's next values, and minus infinity for what is forbidden
-    options: Tensor | None = None
+    #: If the best policy is sought, (steps, options): true for those that are allowed next
+    allowed: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.origins)
 
     def is_tabular(self) -> bool:
         """Whether the actions are Discrete, and the same states occur again and again."""
-        return self.discrete and _ROWS_PER_STATE * len(self.states) <= len(self.rewards)
+        return self.discrete and ROWS_PER_STATE * len(self.states) <= len(self.rewards)
 
     def total(self, values: Tensor) -> Tensor:
         """From (rows,) to the weighted sum for each step."""
@@ -87,17 +84,15 @@ class Steps:
         return (slice(start, start + CHUNK) for start in range(0, len(self), CHUNK))
 
     def here(self, index: Any) -> Points:
-        return Points(self.states[self.origins[index]], self.actions[index], self.guesses[index])
+        return Points(self.states[self.origins[index]], self.actions[index])
 
     def next(self, index: Any) -> Points:
-        return Points(self.states[self.successors[index]], self.next_actions[index], self.next_guesses[index])
+        return Points(self.states[self.successors[index]], self.next_actions[index])
 
     def choosing(self, choices: Tensor) -> "Steps":
         """Return the same steps with (steps,) options as the next actions."""
-        assert self.options is not None
         actions = th.zeros_like(self.next_actions).scatter_(2, choices[:, None, None], 1)
-        guesses = self.options.gather(1, choices[:, None])[:, : self.guesses.shape[1]]
-        return dataclasses.replace(self, next_actions=actions, next_guesses=guesses)
+        return dataclasses.replace(self, next_actions=actions)
 
     def sample(self, size: int) -> "Steps":
         """Return about so many of the steps, with weights that make up for the others."""
@@ -105,7 +100,7 @@ class Steps:
             return self
         chances = sampling_chances(self.counts(), self.total((self.rewards - self.rewards.median()).abs()), size)
         kept = th.rand(len(self), generator=th.Generator().manual_seed(size)) < chances
-        names = "origins", "successors", "actions", "next_actions", "guesses", "next_guesses", "discounts", "options"
+        names = "origins", "successors", "actions", "next_actions", "discounts", "allowed"
         changes: dict[str, Any] = {name: column[kept] for name in names if (column := getattr(self, name)) is not None}
         rows = kept[self.step_of]
         step_of, weights = (kept.cumsum(0) - 1)[self.step_of[rows]], (self.weights / chances[self.step_of])[rows]
@@ -119,14 +114,7 @@ class Steps:
         return pairs, first, th.bincount(pairs[self.step_of]).double()
 
     def return_size(self) -> float:
-        """Return the root mean square that the discounted return would have if the rewards were independent."""
-        mean, square, discount = (
-            (self.weights * part).mean().item() for part in (self.rewards, self.rewards**2, self.discounts[self.step_of])
-        )
-        return math.sqrt((mean * horizon(discount)) ** 2 + max(square - mean**2, 0) * horizon(discount**2))
+        return return_size(self.rewards.numpy(), self.discounts[self.step_of].numpy(), self.weights.numpy())
 
     def return_range(self) -> tuple[float, float]:
-        """Return the least and the greatest return that the rewards can add up to, with the 0 of an end that was not seen."""
-        low, high = return_range(self.rewards.numpy(), self.discounts[self.step_of].numpy())
-        low, high = min(low, 0.0), max(high, 0.0)
-        return (low, high) if low < high else (-th.inf, th.inf)  # Rewards of 0 alone say nothing of their sign.
+        return possible_returns(self.rewards.numpy(), self.discounts[self.step_of].numpy())

@@ -14,7 +14,7 @@ from torch import Tensor
 from sb3_coherent_lktd.common import choices, replay
 from sb3_coherent_lktd.common.calls import evaluating
 from sb3_coherent_lktd.common.normalization import Normalizer
-from sb3_coherent_lktd.lstd.steps import Steps, identify, in_chunks
+from sb3_coherent_lktd.posterior.lstd.steps import Steps, identify, in_chunks
 
 #: The side that an image is pooled to, where no network has features for it
 _POOLED = 12
@@ -95,7 +95,7 @@ def distinct_steps(
     others = [column for column in (rows.next_masks, rows.next_actions) if column is not None]
     step_of, first = identify(state_of[:count], rows.actions, state_of[count:], rows.terminations, *others)
     origins, successors = (th.as_tensor(part[first]) for part in (state_of[:count], state_of[count:]))
-    actions, none = embedded(rows.actions[first], action_space), th.zeros(len(first), 0, dtype=th.float64)
+    actions = embedded(rows.actions[first], action_space)
     discounts, weights = th.as_tensor(gamma * ~rows.terminations[first], dtype=th.float64), rows.weights
     numbers = (
         th.tensor(part, dtype=th.float64)
@@ -104,16 +104,5 @@ def distinct_steps(
     discrete = isinstance(action_space, spaces.Discrete)
     states = states.sub_(units.shift).mul_(units.factor)
     following = actions if rows.next_actions is None else rows.next_actions[first]
-    columns: list[Any] = [
-        origins,
-        successors,
-        actions,
-        following,
-        none,
-        none,
-        discounts,
-        th.as_tensor(step_of),
-        *numbers,
-        discrete,
-    ]
+    columns: list[Any] = [origins, successors, actions, following, discounts, th.as_tensor(step_of), *numbers, discrete]
     return Steps(states, *columns), first, units

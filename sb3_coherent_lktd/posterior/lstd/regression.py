@@ -12,8 +12,8 @@ import torch as th
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sb3_coherent_lktd.lstd.basis import Basis
-from sb3_coherent_lktd.lstd.steps import CHUNK, Steps
+from sb3_coherent_lktd.posterior.lstd.basis import Basis
+from sb3_coherent_lktd.posterior.lstd.steps import CHUNK, Steps
 
 #: The ridges λ that the evidence is computed for. A smaller one would be lost in rounding.
 RIDGES = th.logspace(-6, 7, 79, dtype=th.float64)
@@ -24,15 +24,19 @@ class Regression:
 
     def __init__(self, basis: Basis, steps: Steps) -> None:
         self.basis, self.steps, self.counts, size = basis, steps, steps.counts(), len(basis)
-        rewards, total = steps.total(steps.rewards), size + steps.guesses.shape[1] + 1
+        rewards, total = steps.total(steps.rewards), size + 1
         self.gram, self.cross, self.moments = (th.zeros(total, *shape, dtype=th.float64) for shape in ((total,), (total,), ()))
+        #: Each step's φ, and the state's part of its next kernels
+        self.features, self.next_states = (th.empty(len(steps), width, dtype=th.float64) for width in (total, size))
         for span in steps.spans():
-            features = basis.features(steps.here(span))
+            self.features[span] = features = basis.features(steps.here(span))
+            self.next_states[span] = basis.state_kernels(steps.states[steps.successors[span]])
+            following = pad(basis.action_kernels(steps.next_actions[span]).mul_(self.next_states[span]), (0, 1), value=1)
             weighted = (features * self.counts[span, None]).T
             self.gram.addmm_(weighted, features)
-            self.cross.addmm_(weighted, basis.features(steps.next(span)).mul_(steps.discounts[span, None]))
+            self.cross.addmm_(weighted, following.mul_(steps.discounts[span, None]))
             self.moments.addmv_(features.T, rewards[span])
-        # The critic's values and the constant have a flat prior. In the new coordinates the kernels' prior is standard
+        # The constant has a flat prior. In the new coordinates the kernels' prior is standard
         # normal, and Σ φφᵀ is diagonal, so that no later product loses precision.
         self.size, flat = size, self.gram[size:, size:]
         flat = _whitening(flat + (1e-9 * flat.diagonal() + 1e-30).diag())
@@ -64,11 +68,12 @@ class Regression:
         """Take the same steps with other next actions, and correct the sum of d φφ′ᵀ for those that have changed."""
         basis, old, self.steps = self.basis, self.steps, steps
         for index in (old.next_actions != steps.next_actions).flatten(1).any(1).nonzero()[:, 0].split(CHUNK):
-            change = basis.features(steps.next(index)) - basis.features(old.next(index))
-            self.cross.addmm_(basis.features(old.here(index)).T, change.mul_((self.counts * old.discounts)[index, None]))
+            moves = (steps.next_actions[index] - old.next_actions[index]) * (self.counts * old.discounts)[index, None, None]
+            change = basis.action_kernels(moves).mul_(self.next_states[index])  # It is linear in a Discrete's chances.
+            self.cross[:, :-1] += self.features[index].T @ change
 
     def draws(self, ridge: float, count: int) -> Tensor:
-        """Return (features, count) draws with the covariance W, less that of the features with a flat prior."""
+        """Return (features, count) draws with the covariance W, less that of the constant."""
         normal = th.randn(self.size, count, generator=th.Generator().manual_seed(0)).double()
         return self.transform[: self.size].T @ (normal / (self.eigenvalues + ridge).sqrt()[:, None])
 
@@ -93,9 +98,3 @@ class Regression:
 
 def _whitening(matrix: Tensor) -> Tensor:
     return th.linalg.solve_triangular(th.linalg.cholesky(matrix), th.eye(len(matrix), dtype=matrix.dtype), upper=False)
-
-
-def feature_sums(basis: Basis, steps: Steps, values: Tensor) -> Tensor:
-    """Return the sum of φ times (steps,) values."""
-    parts = (basis.features(steps.here(index)).T @ values[index] for index in values.nonzero()[:, 0].split(CHUNK))
-    return th.stack([*parts]).sum(0)

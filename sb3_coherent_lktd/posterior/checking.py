@@ -1,0 +1,172 @@
+"""Set ``predict_q`` beside the returns that the deterministic policy really gets."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+
+from sb3_coherent_lktd.common import checks, choices, replay, returns
+from sb3_coherent_lktd.common.masked_evaluation import current_masks, offers_masks
+from sb3_coherent_lktd.common.normalization import Normalizer
+from sb3_coherent_lktd.posterior.lstd import encoding
+from sb3_coherent_lktd.posterior.lstd.steps import in_chunks
+
+#: An episode is cut off after so many horizons, in case its environment has no time limit.
+MAX_HORIZONS = 20
+#: Most states that are checked
+MAX_STATES = 4000
+
+
+@dataclass(frozen=True)
+class IntervalCheck:
+    """What ``check_intervals`` returns. All but the coverage are in the units of the Q-values."""
+
+    #: The share of the visited states at which the interval holds the expected return
+    coverage: float
+    #: The root mean square distance of ``predict_q``'s mean from the expected return
+    error: float
+    #: The mean width of the intervals
+    width: float
+    #: The standard deviation of a single return around the expected one. Errors far below it do not show.
+    noise: float
+    #: The root mean square of the returns
+    size: float
+    level: float
+
+
+class Visits(NamedTuple):
+    """The states at which a rollout is checked, with the actions taken there."""
+
+    observations: Any
+    actions: np.ndarray
+    masks: np.ndarray | None
+    returns: np.ndarray
+    episodes: np.ndarray
+
+
+class _Episode(NamedTuple):
+    #: For each step: the observation, the action, the masks and the reward
+    steps: list[tuple[Any, np.ndarray, np.ndarray | None, float]]
+    is_terminated: bool
+
+
+def check_intervals(model: Any, env: GymEnv, n_episodes: int = 20, level: float = 0.95) -> IntervalCheck:
+    """Roll the deterministic policy out, and say how true the intervals of ``predict_q`` were at the states that it visited.
+
+    Where ``predict_q`` speaks of Q*, the policy's return is only a lower bound, until the policy is near the best.
+
+    :param model: One with ``predict_q``, or a ``QEnsembleCallback``. It is not trained.
+    :param env: As for SB3's ``evaluate_policy``. The model's own ``VecNormalize`` is applied unless it has one.
+    :param n_episodes: At least 2, since a single return's noise is measured by comparing episodes.
+    :param level: The probability in the intervals.
+    """
+    if not hasattr(model, "predict_q"):
+        checks.refuse("model", type(model), "one with `predict_q`, or a QEnsembleCallback")
+    if (n_episodes := checks.count("n_episodes", n_episodes)) < 2:
+        checks.refuse("n_episodes", n_episodes, "2 or more")
+    level, owner = checks.between(0, 1)("level", level), getattr(model, "_owner", model)
+    visits = roll_out(owner, env, n_episodes)
+    if isinstance(owner.action_space, choices.CHOICE_SPACES):
+        q = model.predict_q(visits.observations, level=level, **{} if visits.masks is None else {"action_masks": visits.masks})
+        taken = np.arange(len(visits.returns)), visits.actions.reshape(len(visits.returns), -1)[:, 0].astype(int)
+    else:
+        q, taken = model.predict_q(visits.observations, level=level), ...  # type: ignore[assignment]
+    return compare(
+        visits, owner.observation_space, *(np.asarray(part, float)[taken] for part in (q.mean, q.lower, q.upper)), level
+    )
+
+
+def compare(visits: Visits, space: Any, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray, level: float) -> IntervalCheck:
+    """Shrink the returns' errors to what is left of them without the noise, and count those that the intervals hold."""
+    errors, episodes = visits.returns - mean, visits.episodes
+    count = len(np.unique(episodes))
+    variance, standard_error = _noise_variance(encoding.all_features(visits.observations, space, None), errors, episodes)
+    # The mean error has noise of its own, which the episodes' means show.
+    bias = errors.mean()
+    bias_variance = np.square(np.bincount(episodes, errors - bias)).sum() / len(errors) ** 2 * count / (count - 1)
+
+    def without_noise(margin: float) -> np.ndarray:
+        """:param margin: The standard errors by which the noise is taken to be larger than measured."""
+        shared = math.sqrt(max(bias**2 - (1 + margin**2) * min(bias_variance, variance), 0))
+        own = math.sqrt(max(1 - (variance + margin * standard_error) / (errors.var() or 1.0), 0))
+        return math.copysign(shared, bias) + own * (errors - bias)
+
+    # An interval fails only if the episodes show that it does, and rounding does not count.
+    truth, size = mean + without_noise(2), float(np.sqrt(np.square(visits.returns).mean()))
+    covered = (lower - 1e-4 * size <= truth) & (truth <= upper + 1e-4 * size)
+    error = float(np.sqrt(np.square(without_noise(0)).mean()))
+    return IntervalCheck(float(covered.mean()), error, float(np.mean(upper - lower)), math.sqrt(variance), size, level)
+
+
+def _noise_variance(features: th.Tensor, errors: np.ndarray, episodes: np.ndarray) -> tuple[float, float]:
+    """Return half the mean squared difference between the errors at like states of two episodes, and its standard error."""
+    normalizer, generator = Normalizer(features.shape[1]), th.Generator().manual_seed(0)
+    normalizer.follow(features, 1, pooled=False)
+    states, groups = normalizer(features), th.as_tensor(episodes)
+
+    def nearest(part: th.Tensor, own: th.Tensor) -> th.Tensor:
+        distances = th.cdist(part, states)
+        distances += 3e-3 * th.rand(distances.shape, generator=generator)  # Equal states take turns.
+        return distances.masked_fill_(own[:, None] == groups, th.inf).argmin(1)
+
+    squares = np.square(errors - errors[in_chunks(nearest, states, groups).numpy()]) / 2
+    spread = np.bincount(episodes, squares - squares.mean())
+    return float(squares.mean()), float(np.sqrt(2 * spread @ spread)) / len(squares)
+
+
+def roll_out(model: Any, env: GymEnv, n_episodes: int) -> Visits:
+    """Return the discounted returns with no time limit.
+
+    An episode that is cut short is taken to go on as its last half did, and to end as often as the last halves of all
+    episodes do. Its states are used only as far as that guess is a small part of their returns, or in its first half.
+    """
+    episodes, gamma = _play(model, model._wrap_env(env, 0, False), n_episodes), model.gamma
+    longest = max(len(episode.steps) for episode in episodes)
+    late = [(len(episode.steps) - longest // 2, episode.is_terminated) for episode in episodes]
+    hazard = sum(ends for steps, ends in late if steps > 0) / sum(max(steps, 0) for steps, _ in late)
+    rows = []
+    for index, (steps, is_terminated) in enumerate(episodes):
+        rewards, length = np.array([step[-1] for step in steps]), len(steps)
+        if not is_terminated:
+            rewards[-1] += gamma * rewards[length // 2 :].mean() * returns.horizon(gamma * (1 - hazard))
+        sums = returns.discounted_sums(rewards, np.full(length, gamma))
+        # Choose the states by their time alone. To keep more of the episodes that end would favour such episodes.
+        used = longest if all(ends for _, ends in late) else max(longest - round(4 * returns.horizon(gamma)), longest // 2, 1)
+        rows += [(*step[:3], total, index) for step, total in zip(steps[:used], sums, strict=False)]
+    observations, actions, masks, sums, indices = zip(*rows[:: math.ceil(len(rows) / MAX_STATES)], strict=True)
+    stacked = replay.each(lambda *parts: np.stack(parts), *observations)
+    return Visits(stacked, np.stack(actions), None if masks[0] is None else np.stack(masks), np.array(sums), np.array(indices))
+
+
+def _play(model: Any, env: VecEnv, n_episodes: int) -> list[_Episode]:
+    """Give each environment its share of the episodes, so that short ones are not favoured."""
+    own: VecNormalize | None = unwrap_vec_normalize(env)
+    normalizer, most = model.get_vec_normalize_env(), round(MAX_HORIZONS * returns.horizon(model.gamma))
+    wanted = [(n_episodes + index) // env.num_envs for index in range(env.num_envs)]
+    running: list[list[Any]] = [[] for _ in wanted]
+    episodes, has_masks, was_training = [], offers_masks(env), own is not None and own.training
+    try:
+        if own is not None:
+            own.training = False
+        observations = env.reset()
+        while any(wanted):
+            seen: Any = normalizer.normalize_obs(observations) if normalizer and not own else observations
+            masks = current_masks(env) if has_masks else None
+            actions = model.predict(seen, deterministic=True, **{} if masks is None else {"action_masks": masks})[0]
+            observations, rewards, dones, infos = env.step(actions)
+            rewards = own.get_original_reward() if own else rewards
+            rewards = normalizer.normalize_reward(rewards) if normalizer else rewards
+            for index in np.flatnonzero(wanted):
+                steps, mask = running[index], None if masks is None else masks[index]
+                steps.append((replay.rows(seen, index), actions[index], mask, float(rewards[index])))
+                if dones[index] or len(steps) == max(most, 1000):
+                    episodes.append(_Episode(steps, bool(dones[index]) and not infos[index].get("TimeLimit.truncated")))
+                    running[index], wanted[index] = [], wanted[index] - 1
+    finally:
+        if own is not None:
+            own.training = was_training
+    return episodes
