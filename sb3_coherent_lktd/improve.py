@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gymnasium import spaces
-
 from sb3_coherent_lktd import CoherentDDPG, CoherentDQN, read_log
 from sb3_coherent_lktd.common import checks, saving
 from sb3_coherent_lktd.tables.improvement import improve
@@ -65,7 +63,7 @@ def _run(args: argparse.Namespace) -> None:
         checks.refuse("--gamma", gamma, "below 1, as no episode in the table really ends")
     print(f"Read {len(log):,} decisions. The observations are {checks.listed(item.name for item in log.schema.observations)}")
     args.out.mkdir(parents=True, exist_ok=True)
-    cls = CoherentDDPG if isinstance(log.schema.action_space, spaces.Box) else CoherentDQN
+    cls = CoherentDDPG if log.schema.has_ranges else CoherentDQN
     result = improve(
         functools.partial(cls.from_transitions, gamma=gamma, seed=seed),
         log,

@@ -22,13 +22,12 @@ DQN_ARMS: dict[str, dict[str, Any]] = {
     "No bootstrap": {"config": {"bootstrap": False}},
     "One-step targets": {"n_steps": 1},
     "A fixed gain": {"config": {"gain_rate": 0}},
-    "Optimism not centred": {"config": {"centre_optimism": False}},
     "No dither": {"config": {"dither": 0}},
 }
 #: For each task, the steps of a run
 DQN_TASKS = {"CartPole-v1": 4000, "MountainCar-v0": 6000, "Acrobot-v1": 4000}
 SEA_SIZE, SEA_EPISODES = 12, 300
-SEEDS = [821, 822, 823, 824]
+SEEDS = [811, 812]
 
 
 def dqn(arm: str, task: str, seed: int) -> dict[str, float]:

@@ -26,20 +26,23 @@ DEVELOPMENT = {
     "Reacher-v5": (4000, 12_000, 20),
     "Hopper-v5": (6000, 20_000, 10),
     "Motor": (4000, 12_000, 20),
+    "Ant-v5": (5000, 12_000, 5),
+    "finger-spin": (5000, 12_000, 5),
 }
 HELD_BACK = {
     "LunarLander-v3": (8000, 25_000, 12),
     "Walker2d-v5": (5000, 15_000, 10),
-    "Ant-v5": (5000, 12_000, 5),
-    "finger-spin": (5000, 12_000, 5),
+    "BipedalWalker-v3": (5000, 12_000, 4),
+    "Pusher-v5": (4000, 10_000, 20),
+    "quadruped-walk": (4000, 10_000, 5),
 }
-TASKS, SEEDS = DEVELOPMENT | HELD_BACK, [901]
+TASKS, SEEDS = DEVELOPMENT | HELD_BACK, [902]
 #: In these tasks the start decides the return, so it is the truth itself, and needs no allowance for noise.
 DETERMINISTIC = {*TASKS} - {"Highway", "Breakout", "Motor", "LunarLander-v3"}
 
 
 def _at_actions(q: Any, visits: checking.Visits) -> list[np.ndarray]:
-    taken: Any = ... if q.mean.ndim == 1 else (np.arange(len(q.mean)), visits.actions)
+    taken: Any = ... if q.mean.ndim == 1 else (np.arange(len(q.mean)), visits.actions[:, 0])
     return [part[taken].astype(float) for part in (q.mean, q.lower, q.upper)]
 
 
@@ -78,10 +81,10 @@ def report(study: Measurement) -> str:
     runs["task"] = [f"{task}, held back" if task in HELD_BACK else task for task in runs["task"]]
     runs["width over the limit"] = runs["width"] / np.maximum(7 * runs["error"], runs["size"] / 5)
     return (
-        f"# `predict_q` on tasks that others wrote\n\nFrom `python -m studies.real_intervals`, with the seeds {SEEDS}. Each model "
-        "is saved and loaded, and then checked on new episodes of its deterministic policy. The size is the root mean square "
-        "return. The limit on the width is 7 times the error or a fifth of the size, whichever is greater. Only on "
-        f"{', '.join(sorted(TASKS.keys() - DETERMINISTIC))} is a single return's noise allowed for.\n\n"
+        f"# `predict_q` on tasks that others wrote\n\nFrom `python -m studies.real_intervals`, with the seeds {SEEDS}. "
+        "Each model is saved and loaded, and then checked on new episodes of its deterministic policy. The size is the "
+        "root mean square return. The limit on the width is 7 times the error or a fifth of the size, whichever is "
+        f"greater. Only on {', '.join(sorted(TASKS.keys() - DETERMINISTIC))} is a single return's noise allowed for.\n\n"
         f"{table(runs.set_index('task'))}\n\nThe mean coverage is {runs['coverage'].mean():.2f}.\n"
     )
 

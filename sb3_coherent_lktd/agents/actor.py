@@ -6,23 +6,27 @@ from collections.abc import Callable
 from typing import Any
 
 import torch as th
-from stable_baselines3.common.preprocessing import get_action_dim
+from gymnasium import spaces
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.td3.policies import Actor
 from torch import Tensor, nn
+from torch.nn import functional
 
 from sb3_coherent_lktd.agents.actions import AsInput
+from sb3_coherent_lktd.agents.anchor import Anchor
 from sb3_coherent_lktd.agents.config import DDPGConfig
+from sb3_coherent_lktd.agents.heads import Head, allowed_options
 from sb3_coherent_lktd.agents.members import Members
 from sb3_coherent_lktd.agents.perceptrons import Perceptrons, load_plain
 from sb3_coherent_lktd.common import migrations
+from sb3_coherent_lktd.common.masks import read_masks
 from sb3_coherent_lktd.common.normalization import Normalizer
 from sb3_coherent_lktd.core.jacobian import Linearization
 from sb3_coherent_lktd.core.langevin import relative_step
 
-#: From an actor's inputs to the actions that explore. It reaches the actor past ``predict`` and ``_predict``, so that
-#: users' overrides of those keep SB3's signatures.
-exploring: contextvars.ContextVar[Callable[[Tensor], Tensor] | None] = contextvars.ContextVar("exploring", default=None)
+#: From an actor's inputs and masks to the actions that explore. It reaches the actor past ``predict`` and ``_predict``, so
+#: that users' overrides of those keep SB3's signatures.
+exploring: contextvars.ContextVar[Callable[..., Tensor] | None] = contextvars.ContextVar("exploring", default=None)
 
 #: A new actor's actions are near the middle of their range.
 _OUTPUT_SIZE = 0.1
@@ -32,21 +36,30 @@ _TINY = 1e-12
 class AveragedActor(Actor):
     """TD3's actor with layer normalization. In a policy it shares the critic's extractor and normalizer."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, task_action_space: spaces.Space | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.task_action_space, self.head = (
+            task_action_space,
+            Head(self.action_space if task_action_space is None else task_action_space),
+        )
         del self._modules["mu"]
-        sizes = [self.features_dim, *self.net_arch, get_action_dim(self.action_space)]
+        sizes = [self.features_dim, *self.net_arch, self.head.outputs]
         self.network, self.normalizer = Perceptrons(1, sizes, self.activation_fn, _OUTPUT_SIZE), Normalizer(self.features_dim)
         self.register_load_state_dict_pre_hook(migrations.update_actor_state)
 
     @property
     def mu(self) -> nn.Sequential:  # type: ignore[override]
         """As in SB3, the module that takes (n, features) to actions in [-1, 1]. It shares this actor's weights."""
-        return nn.Sequential(self.normalizer, self.network, nn.Flatten(0, 1), nn.Tanh())
+        return nn.Sequential(self.normalizer, self.network, nn.Flatten(0, 1), self.head)
 
     def forward(self, obs: PyTorchObs) -> Tensor:
         inputs = self.normalizer(self.extract_features(obs, self.features_extractor))
-        return self.network(inputs)[0].tanh() if (explore := exploring.get()) is None else explore(inputs)
+        if (masks := allowed_options.get()) is not None:
+            masks = th.tensor(read_masks(masks, (len(inputs), self.head.options), self.head.sizes), device=inputs.device)
+        return self.head(self.network(inputs)[0], masks) if (explore := exploring.get()) is None else explore(inputs, masks)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {"task_action_space": self.task_action_space}
 
     @th.no_grad()
     def copy_into(self, plain: Actor) -> None:
@@ -62,6 +75,10 @@ class ActorLearner(nn.Module):
     def __init__(self, moving: Perceptrons, averaged: AveragedActor, config: DDPGConfig) -> None:
         super().__init__()
         self.moving, self.target, self.config = moving, copy.deepcopy(moving), config
+        self.head = averaged.head
+        #: What holds the actor near a teacher, if the model has taken over from one
+        self.anchor: Anchor | None = None
+        self.register_load_state_dict_pre_hook(_expect_anchor)
         self.restart(averaged)
 
     def restart(self, averaged: AveragedActor, *_: object) -> None:
@@ -69,24 +86,69 @@ class ActorLearner(nn.Module):
         for network in self.moving, self.target:
             network.load_state_dict(averaged.network.state_dict())
 
-    def target_actions(self, states: Tensor) -> Tensor:
-        return self.target(states)[0].tanh_()
+    def target_actions(self, states: Tensor, masks: Tensor | None = None) -> Tensor:
+        return self.head(self.target(states)[0], masks)
 
     @th.no_grad()
-    def update(self, critic: Members, states: Tensor, updates: int) -> None:
-        """Move the actions at some of (n, features) states up the critic's slope, after so many earlier updates."""
-        config = self.config
-        states = states[:: max(len(states) // config.actor_rows, 1)]
+    def update(self, critic: Members, states: Tensor, masks: Tensor | None, updates: int) -> None:
+        """Move the actions at some of (n, features) states up the critic's slope, after so many earlier updates.
+
+        :param masks: (n, options), true for those that are allowed.
+        """
+        if self.anchor is not None:
+            self.anchor.progress.updates += 1
+            if self.anchor.is_settling:
+                return
+        config, stride = self.config, max(len(states) // self.config.actor_rows, 1)
+        if self.head.sizes:  # Each state takes two rows: one for the actor's own choices, and one for others.
+            states, masks = (part if part is None else th.cat([part[:: 2 * stride]] * 2) for part in (states, masks))
+        else:
+            states = states[::stride]
         trace = self.moving.trace(states)
-        actions = trace.outputs[0].tanh()
-        slopes = action_slopes(critic, states, actions)
-        # Every state moves as far, or the few with steep values would take up the whole step.
-        moves = slopes.div_(slopes.square().mean(1, keepdim=True).sqrt_().add_(_TINY)).mul_(1 - actions.square())
-        moves = moves.sub_(trace.outputs[0], alpha=config.centring).unsqueeze(0)
+        moves = self._moves(critic, states, trace.outputs[0], masks).unsqueeze(0)
         # Each row is one observation for the Kalman step: the length of its move, along the direction of its move.
         lengths = th.linalg.vector_norm(moves, dim=2).add_(_TINY)
         linearization = Linearization(lengths, trace.jacobian(moves.div_(lengths.unsqueeze(2))))
         self.step(linearization, config.actor_gain * config.decay(updates))
+
+    def _moves(self, critic: Members, states: Tensor, outputs: Tensor, masks: Tensor | None) -> Tensor:
+        """Return how far each of (n, outputs) should move."""
+        head, scores = self.head, self.head.scores(outputs)
+        chosen = self._rivals(scores, masks) if head.sizes else scores
+        before_tanh = head.before_tanh(outputs, chosen)
+        numbers = before_tanh.tanh()
+        values, every = values_and_slopes(critic, states, head.join(numbers, chosen))
+        slopes = head.split(every.sum(0))[0]
+        # Every state moves as far, or the few with steep values would take up the whole step.
+        moves = slopes.div_(slopes.square().mean(1, keepdim=True).sqrt_().add_(_TINY)).mul_(1 - numbers.square())
+        moves = moves.sub_(before_tanh, alpha=self.config.centring)
+        if self.anchor is not None:
+            anchored = self.anchor.network(states)[0]
+            offsets = numbers - head.before_tanh(anchored, chosen).tanh()
+            # The teacher says nothing of the numbers that go with other choices than its own.
+            is_taught = (head.best(head.scores(anchored), masks) == chosen).all(1, keepdim=True)
+            moves = th.where(
+                is_taught, self.anchor.restrain(moves, every[..., head.places[: head.numbers]], offsets * is_taught), moves
+            )
+        if not head.sizes:
+            return moves
+        # A rival's lead in the scores follows its lead in value, squashed so that exploration can always overturn it.
+        (own, rival), (own_value, value) = chosen.chunk(2), values.mean(0).chunk(2)
+        leads, contrast = value - own_value, rival - own
+        errors = functional.softsign(leads / (leads.abs().mean() + _TINY)) - (scores[: len(own)] * contrast).sum(
+            1, keepdim=True
+        )
+        return head.spread(moves, th.cat([errors * contrast] * 2), chosen)
+
+    def _rivals(self, scores: Tensor, masks: Tensor | None) -> Tensor:
+        """Choose the best options in the first half of the rows. In the second half, draw another option for one choice."""
+        head, half = self.head, len(scores) // 2
+        own = head.best(scores[:half], None if masks is None else masks[:half])
+        others = head.best(th.rand_like(own) - own, None if masks is None else masks[:half])
+        if len(head.sizes) > 1:
+            owners = th.arange(len(head.sizes)).repeat_interleave(th.tensor(head.sizes))
+            others = th.where((th.randint(len(head.sizes), (half, 1)) == owners).to(own.device), others, own)
+        return th.cat([own, others])
 
     def step(self, linearization: Linearization, gain: float) -> None:
         """Move the actor by the Kalman analysis."""
@@ -103,10 +165,15 @@ class ActorLearner(nn.Module):
         th._foreach_lerp_(averaged.network.weights(), weights, rate)
 
 
-def action_slopes(critic: Members, states: Tensor, actions: Tensor) -> Tensor:
-    """Return the (n, dimensions) gradient of the members' mean output. Their priors sum to 0, and so have no part in it."""
+def _expect_anchor(learner: ActorLearner, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Give a learner an anchor if, and only if, the state that it is about to load has one."""
+    learner.anchor = Anchor(learner.moving, learner.config) if f"{prefix}anchor._extra_state" in state else None
+
+
+def values_and_slopes(critic: Members, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the perceptrons' (members, n, 1) outputs, and their shares of the gradient of their mean. The priors sum to 0."""
     assert isinstance(critic.encoding, AsInput)
     trace = critic.q_net.trace(critic.encoding.encode(states, actions)[0])
     first = trace.layers[0][0][..., states.shape[1] :]
     directions = th.full_like(trace.outputs, critic.encoding.scale / len(first))
-    return th.bmm(trace.sensitivities(directions)[0], first).sum(0)
+    return trace.outputs, th.bmm(trace.sensitivities(directions)[0], first)

@@ -17,6 +17,7 @@ from sb3_coherent_lktd.agents.members import spread
 from sb3_coherent_lktd.agents.offline import LogTrainer
 from sb3_coherent_lktd.agents.policies import LearnerPolicy
 from sb3_coherent_lktd.agents.settings import MemberSettings
+from sb3_coherent_lktd.agents.takeover import Takeover
 from sb3_coherent_lktd.agents.trainer import Trainer
 from sb3_coherent_lktd.agents.update import Record, observe, update
 from sb3_coherent_lktd.agents.warm_up import BufferWarmUp
@@ -45,7 +46,7 @@ _ROWS_PER_STEP = 50
 _FOR_EXTRACTOR = "learning_rate", "max_grad_norm", "optimizer_class", "optimizer_kwargs"
 
 
-class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
+class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
     """It comes before the SB3 algorithm in a class's bases. A subclass names its trainers, and chooses how it acts."""
 
     policy: LearnerPolicy
@@ -139,8 +140,10 @@ class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
         return cast(Trainer, self._log_trainer())
 
     def _log_trainer(self) -> LogTrainer:
-        knows_only_logs = self._episode_num == 0 and self._last_obs is None
-        return self.offline_trainer_class(self.policy, self.gamma, knows_only_logs)
+        return self.offline_trainer_class(self.policy, self.gamma, self._has_never_acted())
+
+    def _has_never_acted(self) -> bool:
+        return self._episode_num == 0 and self._last_obs is None and not self.is_taking_over
 
     def _sample_batch(self, batch_size: int) -> replay.Batch:
         """Return what one update learns from."""
@@ -162,6 +165,8 @@ class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
         trainer = self._trainer()
         while trainer.critic.returns.moments.batches < self.config.first_batches:
             observe(trainer, self._sample_batch(batch_size))
+        if self.teacher is not None and self._n_updates == self._takeover_start:
+            self._imitate_teacher()
         if trainer.trains_extractor:
             self._update_learning_rate(self.policy.optimizer)
         for _ in range(gradient_steps):
@@ -174,6 +179,9 @@ class MemberAlgorithm(BufferWarmUp, OfflineAlgorithm):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, value in self._logs.items():
             self.logger.record(f"train/{name}", value)
+
+    def _imitate_teacher(self) -> None:
+        """Prepare whatever a subclass has beside its critic, before the first update of a takeover."""
 
     @th.no_grad()
     def _measure(self, record: Record) -> dict[str, float]:

@@ -83,7 +83,33 @@ class CloningConfig(Settings):
 
 
 @dataclass
-class AgentConfig(StepConfig, TargetConfig, NormalizationConfig, PriorConfig, CloningConfig):
+class TakeoverConfig(Settings):
+    """How an agent leaves the controller, or the safe policy from a log, that it has taken over from."""
+
+    #: The updates in which the critics learn the teacher's values, before the policy may change
+    settling_updates: int = setting(500, checks.whole)
+    #: A choice is left for one whose lead is so many of the members' standard deviations.
+    takeover_lead: float = setting(1.0, checks.non_negative)
+    #: The least standard deviation of the noise on numbers in [-1, 1]
+    least_noise: float = setting(0.05, checks.positive)
+    #: The share of the steps that try another choice: at first, and at most. It doubles every so many updates.
+    first_trials: float = setting(0.01, checks.fraction)
+    most_trials: float = setting(0.3, checks.fraction)
+    trials_doubling: float = setting(600.0, checks.positive)
+    #: The first radius of the trust region around the teacher's actions, which is also the least
+    least_radius: float = setting(0.1, checks.positive)
+    #: The radius grows by a factor of e in so many steps, for each standard deviation by which the episodes' returns are
+    #: above the teacher's less the tolerated loss, which is in standard deviations too.
+    radius_steps: float = setting(1000.0, checks.positive)
+    tolerated_loss: float = setting(0.15, checks.non_negative)
+    #: The noise is as large as the running mean of the actor's distance from the teacher. This is that mean's rate, and the
+    #: distance at which what the actor has failed to imitate no longer counts.
+    distance_rate: float = setting(0.002, checks.fraction)
+    free_distance: float = setting(0.4, checks.positive)
+
+
+@dataclass
+class AgentConfig(StepConfig, TargetConfig, NormalizationConfig, PriorConfig, CloningConfig, TakeoverConfig):
     """What both agents have."""
 
     @classmethod

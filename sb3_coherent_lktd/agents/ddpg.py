@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 import torch as th
@@ -17,6 +17,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, Schedule
 from stable_baselines3.td3.policies import CnnPolicy, MultiInputPolicy, TD3Policy
 
+from sb3_coherent_lktd.agents import following
 from sb3_coherent_lktd.agents.actor import exploring
 from sb3_coherent_lktd.agents.algorithm import MemberAlgorithm
 from sb3_coherent_lktd.agents.config import DDPGConfig
@@ -29,13 +30,17 @@ from sb3_coherent_lktd.agents.ddpg_policies import (
 from sb3_coherent_lktd.agents.exploration import next_noise, noisy_actions
 from sb3_coherent_lktd.agents.offline import OfflineDDPGTrainer
 from sb3_coherent_lktd.agents.online import DDPGTrainer
+from sb3_coherent_lktd.agents.structured import AnyActions
 from sb3_coherent_lktd.common import checks, replay, saving
+from sb3_coherent_lktd.common.action_codec import ActionCodec
 from sb3_coherent_lktd.common.boldness import Boldness
 from sb3_coherent_lktd.common.calls import holding
+from sb3_coherent_lktd.common.masked_evaluation import masks_for
 from sb3_coherent_lktd.posterior import continuous
 from sb3_coherent_lktd.posterior.critics import BoxCritic
 from sb3_coherent_lktd.posterior.predictor import Observation
 from sb3_coherent_lktd.posterior.summary import QPosterior
+from sb3_coherent_lktd.posterior.transitions import sample_rows
 
 SelfCoherentDDPG = TypeVar("SelfCoherentDDPG", bound="CoherentDDPG")
 
@@ -51,6 +56,9 @@ _OF_OTHER_POLICIES = (
 #: The hidden layers of the actor and of each critic, unless ``net_arch`` is given
 NET_ARCH = {"pi": (64, 64), "qf": (128, 128)}
 
+#: Most observations at which a controller is imitated
+_IMITATED_ROWS = 5000
+
 
 def _completed(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
     """Drop what has no effect, and write the default sizes out, so that a saved model does not depend on them."""
@@ -60,11 +68,12 @@ def _completed(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-class CoherentDDPG(MemberAlgorithm, DDPG):
+class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
     """DDPG whose actor and ensemble of critics move by LKTD's Kalman step, and which explores with noise that lasts.
 
     It takes every argument of SB3's ``DDPG``, and the keyword-only ones below. It sets its own step sizes, target rate and
     noise. The arguments of TD3, SAC and TQC are accepted too, and one warning names those that have no effect.
+    Actions may be a Box of floats or integers, or a Dict or a Tuple of Boxes and choices.
 
     :param learning_rate: That of a features extractor with weights.
     :param batch_size: The transitions in one update. Each member learns from a quarter of them.
@@ -84,7 +93,6 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         "MultiInputPolicy": CoherentDDPGMultiInputPolicy,
     }
     policy: CoherentDDPGPolicy
-    action_space: spaces.Box
     config: DDPGConfig
     policy_base, trainer_class, offline_trainer_class = CoherentDDPGPolicy, DDPGTrainer, OfflineDDPGTrainer
     self_set = "tau", *_OF_OTHERS, *_OF_OTHER_POLICIES
@@ -141,8 +149,8 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
 
     @classmethod
     def _check_action_space(cls, space: spaces.Space) -> None:
-        if not (isinstance(space, spaces.Box) and space.is_bounded() and (space.low < space.high).all()):
-            checks.refuse("action_space", space, "a Box with finite bounds that differ. CoherentDQN takes discrete actions")
+        if not ActionCodec(space).has_numbers:
+            checks.refuse("action_space", space, "a Box, or have one in it. CoherentDQN takes actions that are choices alone")
 
     def _read_settings(self) -> None:
         super()._read_settings()
@@ -163,18 +171,27 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool | None = None,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Return the actor's actions, as DDPG does. With ``deterministic=False`` they have noise, which ``state`` carries."""
+        """Return the actor's actions, as DDPG does. With ``deterministic=False`` they have noise, which ``state`` carries.
+
+        :param action_masks: (batch, options), true for those that are allowed, with the options of all choices side by side.
+        """
         checks.check_observation(observation := self._encoded(observation))
-        return self.policy.predict(observation, state, episode_start, deterministic)
+        if action_masks is None and self.policy.actor.head.sizes:
+            action_masks = masks_for(observation)
+        if self.is_taking_over:
+            return self._predict_near_teacher(observation, action_masks), state
+        extras = {} if action_masks is None else {"action_masks": action_masks}
+        return self.policy.predict(observation, state, episode_start, deterministic, **extras)
 
     def _sample_action(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
         assert self._last_episode_starts is not None and self._noise is not None
         restarts, bold = self._boldness.restarts(self._last_episode_starts), self._boldness.bold
         self._noise = noise = next_noise(self._noise, self.beta, restarts, bold)
-        actor = self.policy.actor_learner.moving
+        actor = self.policy.actor_learner
         std = self.config.noise_std(self.policy.learner.updates)
-        with holding(exploring, functools.partial(noisy_actions, actor, noise, bold, std, self.config)):
+        with holding(exploring, functools.partial(noisy_actions, actor.moving, actor.head, noise, bold, std, self.config)):
             return super()._sample_action(*args, **kwargs)
 
     def _store_transition(
@@ -186,13 +203,40 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
+        starts: Any = self._last_episode_starts
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         paid = reward if self._vec_normalize_env is None else self._vec_normalize_env.get_original_reward()
-        self._boldness.record(self.policy.unscale_action(buffer_action), paid, dones, infos)
+        if (anchor := self.policy.actor_learner.anchor) is not None:
+            anchor.record(starts, paid, dones)
+        else:
+            self._boldness.record(self.policy.unscale_action(buffer_action), paid, dones, infos)
+
+    def _has_safe_policy(self) -> bool:
+        return self.policy.behaviour is not None and self._n_updates > 0 and self._has_never_acted()
+
+    def _begin_takeover(self) -> None:
+        super()._begin_takeover()
+        following.set_anchor(self.policy)
+
+    def _imitate_teacher(self) -> None:
+        assert self.replay_buffer is not None
+        rows = sample_rows(self.replay_buffer, self._vec_normalize_env, _IMITATED_ROWS)
+        observations: Any = replay.each(lambda part: th.as_tensor(part, device=self.device), rows.next_observations)
+        following.imitate(self.policy, observations, cast(th.Tensor, self._taught(observations, rows.next_masks)))
+
+    def _follow(self, observations: PyTorchObs, taught: th.Tensor | None, masks: th.Tensor | None) -> th.Tensor:
+        return following.follow_numbers(self.policy, observations, taught, masks)
+
+    def _perturb(self, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        assert self._noise is not None and self._last_obs is not None
+        observations = self.policy.obs_to_tensor(self._last_obs)[0]
+        return following.perturb_numbers(self.policy, observations, actions, self._noise[..., -1], masks)
 
     def dump_logs(self) -> None:
         if not self._is_offline:
             self.logger.record("rollout/bold_share", self._boldness.bold.mean())
+        if (anchor := self.policy.actor_learner.anchor) is not None:
+            self.logger.record("train/teacher_distance", anchor.progress.distance)
         super().dump_logs()
 
     def predict_q(
@@ -202,6 +246,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
         level: float = 0.95,
         *,
         raw: bool = False,
+        action_masks: np.ndarray | None = None,
         estimator: str | None = None,
     ) -> QPosterior:
         """Return the Q-values' mean, standard deviation, interval and samples, with one value for each row.
@@ -213,10 +258,11 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
             a batch of actions, and one action for a batch of observations.
         :param level: The probability in the interval.
         :param raw: Whether to apply the model's ``VecNormalize`` first.
+        :param action_masks: True for the options that the policy may take.
         :param estimator: By default ``"checked"``, the estimate that has been checked against the returns in the replay
             buffer. ``"ensemble"`` gives the critics' own values, whose spread is too narrow.
         """
-        return continuous.predict_q(self, observation, actions, level, raw, estimator or "checked")
+        return continuous.predict_q(self, observation, actions, level, raw, action_masks, estimator or "checked")
 
     @property
     def _owner(self) -> Any:
@@ -235,6 +281,8 @@ class CoherentDDPG(MemberAlgorithm, DDPG):
 
     def to_plain(self) -> TD3:
         """Return a stock TD3 with the same deterministic actions, and with a critic for each member."""
+        if self.policy.codec:
+            checks.refuse("action_space", self.action_space, "a Box of floats for a stock TD3. Export `model.actor` itself")
         policy = next(stock for stock in (CnnPolicy, MultiInputPolicy, TD3Policy) if isinstance(self.policy, stock))
         plain = self._untrained(TD3, policy, self.policy.plain_arguments())
         for actor, critic in (plain.actor, plain.critic), (plain.actor_target, plain.critic_target):

@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 import torch as th
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.td3.policies import CnnPolicy, MultiInputPolicy, TD3Policy
 
 from sb3_coherent_lktd.agents.actor import ActorLearner, AveragedActor, exploring
 from sb3_coherent_lktd.agents.config import DDPGConfig
 from sb3_coherent_lktd.agents.continuous_critic import EnsembleCritic
 from sb3_coherent_lktd.agents.exploration import next_noise, noisy_actions
+from sb3_coherent_lktd.agents.heads import allowed_options
 from sb3_coherent_lktd.agents.perceptrons import Perceptrons
 from sb3_coherent_lktd.agents.policies import LearnerPolicy
 from sb3_coherent_lktd.agents.settings import MemberSettings
@@ -47,13 +48,15 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
         return self.critic
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> AveragedActor:
-        return AveragedActor(**self._update_features_extractor(self.actor_kwargs, features_extractor)).to(self.device)
+        arguments = self._update_features_extractor(self.actor_kwargs, features_extractor)
+        return AveragedActor(**arguments).to(self.device)
 
     def make_critic(self, features_extractor: BaseFeaturesExtractor | None = None) -> EnsembleCritic:  # type: ignore[override]
         arguments = self._update_features_extractor(self.critic_kwargs, features_extractor)
         return EnsembleCritic(**arguments, settings=self.settings, config=self.config).to(self.device)
 
     def _build(self, lr_schedule: Schedule) -> None:
+        self.actor_kwargs["task_action_space"] = self.task_action_space
         self.critic = self.critic_target = self.make_critic()  # type: ignore[assignment]
         self.actor = self.actor_target = self.make_actor(self.critic.features_extractor)
         for name, network, cls in ("make_critic", self.critic, EnsembleCritic), ("make_actor", self.actor, AveragedActor):
@@ -79,8 +82,7 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
         return self.behaviour
 
     def noise_shape(self, size: int) -> tuple[int, int, int]:
-        _, outputs, inputs = self.actor.network.layers()[-1][0].shape
-        return size, outputs, inputs + 1
+        return size, len(self.actor.head.places), self.actor.network.layers()[-1][0].shape[2] + 1
 
     def predict(
         self,
@@ -88,6 +90,7 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool | None = None,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Return the actor's actions. With ``deterministic=False`` they have calm noise, which ``state`` carries."""
         explore = exploring.get()  # During training `_sample_action` has made this choice.
@@ -100,9 +103,18 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
             noise, calm = np.random.standard_normal(shape) if state is None else np.asarray(state[0]), np.zeros(shape[0], bool)
             restarts = calm if episode_start is None else np.logical_or(calm, episode_start)
             state = (noise := next_noise(noise, self.settings.beta, restarts, calm),)
-            explore = functools.partial(noisy_actions, self.actor.network, noise, calm, self.config.calm_noise, self.config)
-        with holding(exploring, explore):
-            return super().predict(observation, state, episode_start, deterministic is not False)
+            actor, config = self.actor, self.config
+            explore = functools.partial(noisy_actions, actor.network, actor.head, noise, calm, config.calm_noise, config)
+        if action_masks is not None and not self.actor.head.sizes:
+            checks.refuse("action_masks", action_masks, "None, since the action has no choices")
+        with holding(exploring, explore), holding(allowed_options, action_masks):
+            actions, state = super().predict(observation, state, episode_start, deterministic is not False)
+        return self.task_actions(actions), state
+
+    def own_actions(self, observations: PyTorchObs, masks: th.Tensor | None) -> th.Tensor:
+        """Return the deterministic (n, dimensions) actions, as a buffer holds them."""
+        with holding(allowed_options, None if masks is None else masks.cpu().numpy()):
+            return self._predict(observations, True).flatten(1)
 
     def plain_arguments(self) -> dict[str, Any]:
         """Return the ``policy_kwargs`` of the stock policy that holds this one's networks."""

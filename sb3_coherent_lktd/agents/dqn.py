@@ -10,10 +10,10 @@ from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, Schedule
 
+from sb3_coherent_lktd.agents import following
 from sb3_coherent_lktd.agents.algorithm import MemberAlgorithm
 from sb3_coherent_lktd.agents.config import DQNConfig
 from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNCnnPolicy, CoherentDQNMultiInputPolicy, CoherentDQNPolicy
@@ -21,9 +21,11 @@ from sb3_coherent_lktd.agents.offline import OfflineDQNTrainer
 from sb3_coherent_lktd.agents.online import DQNTrainer
 from sb3_coherent_lktd.agents.q_network import Following, followed
 from sb3_coherent_lktd.agents.settings import MemberSettings
+from sb3_coherent_lktd.agents.structured import AnyActions
 from sb3_coherent_lktd.common import checks, choices, replay
+from sb3_coherent_lktd.common.action_codec import codec_for
 from sb3_coherent_lktd.common.calls import holding
-from sb3_coherent_lktd.common.dqn import CheckedDQN
+from sb3_coherent_lktd.common.dqn import CheckedDQN, Prediction
 from sb3_coherent_lktd.common.masks import read_masks
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
 
@@ -31,19 +33,11 @@ _EPSILON = {"exploration_fraction": 0.1, "exploration_initial_eps": 1.0, "explor
 _NO_EPSILON = _EPSILON | {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
 
 
-class _AnyChoices(OffPolicyAlgorithm):
-    """It comes after DQN in a class's bases, and widens the action spaces that DQN's constructor declares."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs["supported_action_spaces"] = choices.CHOICE_SPACES
-        super().__init__(*args, **kwargs)
-
-
-class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
+class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, AnyActions):
     """Q-learning with an ensemble that LKTD's Kalman step trains. Each environment follows one member for a stretch of time.
 
     It takes every argument of SB3's ``DQN``, and the keyword-only ones below. It sets its own step size and target rate.
-    Actions may be Discrete, MultiDiscrete or MultiBinary.
+    Actions may be Discrete, MultiDiscrete or MultiBinary, or a Dict or a Tuple of those.
 
     :param learning_rate: That of a features extractor with weights, like ``max_grad_norm``.
     :param batch_size: The transitions in one update. Each member learns from half of them.
@@ -117,7 +111,16 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
 
     @classmethod
     def _check_action_space(cls, space: spaces.Space) -> None:
-        choices.choice_sizes(space)
+        if (codec := codec_for(space)) is None:
+            choices.choice_sizes(space)
+        elif codec.has_numbers:
+            checks.refuse("action_space", space, "made of choices alone. CoherentDDPG takes a space with a Box in it")
+
+    def _with_epsilon(self, actions: Any, epsilon: float, masks: np.ndarray | None) -> Any:
+        if (codec := self.policy.codec) is None or not (epsilon or masks is not None):
+            return super()._with_epsilon(actions, epsilon, masks)
+        flat = super()._with_epsilon(codec.encode(actions), epsilon, masks)
+        return codec.decode(flat) if codec.read(actions)[1] else codec.decode(flat[0], is_batch=False)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         before, result = self._last_obs, super()._setup_learn(*args, **kwargs)
@@ -133,6 +136,26 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
         with holding(followed, Following(th.as_tensor(self._members, dtype=th.long, device=self.device), dither)):
             return super()._sample_action(*args, **kwargs)
 
+    def _predict_masked(self, masks: np.ndarray | None, observation: Any, state: Any, *arguments: Any) -> Prediction:
+        if self.is_taking_over:
+            return self._predict_near_teacher(observation, masks), state
+        return super()._predict_masked(masks, observation, state, *arguments)
+
+    def _has_safe_policy(self) -> bool:
+        return self.policy.q_net.is_advising
+
+    def _follow(self, observations: PyTorchObs, taught: th.Tensor | None, masks: th.Tensor | None) -> th.Tensor:
+        may_leave = self._n_updates - self._takeover_start > self.config.settling_updates
+        return following.follow_choices(self.policy, observations, taught, masks, may_leave)
+
+    def _perturb(self, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        assert self._last_obs is not None
+        chance = following.trial_chance(self.config, self._n_updates - self._takeover_start)
+        if not (tries := np.random.random_sample((len(actions), 1)) < chance).any():
+            return actions
+        # A trial takes the action of the member that the environment follows.
+        return np.where(tries, self.policy.stored_actions(self.policy.predict(self._last_obs, action_masks=masks)[0]), actions)
+
     def _on_step(self) -> None:
         """Follow ε. The parent's would also copy into the target, which here moves with every update."""
         self._n_calls += 1
@@ -141,7 +164,7 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, _AnyChoices):
 
     def _member_values(self, observations: PyTorchObs, action_masks: Any = None) -> np.ndarray:
         network, shape = self.policy.q_net, (replay.length(observations), self.policy.q_net.encoding.outputs)
-        sizes = choices.choice_sizes(self.action_space)
+        sizes = choices.choice_sizes(self.policy.action_space)
         masks = None if action_masks is None else th.tensor(read_masks(action_masks, shape, sizes), device=self.device)
         return self._in_parts(
             lambda span: network.samples(replay.rows(observations, span), None if masks is None else masks[span]), *shape

@@ -71,7 +71,8 @@ class CoherentDQNPolicy(LearnerPolicy, DQNPolicy):
             state = (self.next_members(None if state is None else state[0], episode_start, size),)
             choice = Following(th.as_tensor(state[0], dtype=th.long, device=self.device))
         with holding(followed, choice), masking(self.q_net, action_masks):
-            return super().predict(observation, state, episode_start, deterministic)
+            actions, state = super().predict(observation, state, episode_start, deterministic)
+        return self.task_actions(actions), state
 
 
 class CoherentDQNCnnPolicy(CoherentDQNPolicy, CnnPolicy):

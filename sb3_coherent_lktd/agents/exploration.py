@@ -10,6 +10,7 @@ import torch as th
 from torch import Tensor
 
 from sb3_coherent_lktd.agents.config import NoiseConfig
+from sb3_coherent_lktd.agents.heads import Head
 from sb3_coherent_lktd.agents.perceptrons import Perceptrons
 from sb3_coherent_lktd.common.boldness import bold_betas
 
@@ -21,12 +22,19 @@ def next_noise(noise: np.ndarray, beta: float, restarts: np.ndarray, bold: np.nd
 
 
 def noisy_actions(
-    actor: Perceptrons, noise: np.ndarray, bold: np.ndarray, std: float, config: NoiseConfig, inputs: Tensor
+    actor: Perceptrons,
+    head: Head,
+    noise: np.ndarray,
+    bold: np.ndarray,
+    std: float,
+    config: NoiseConfig,
+    inputs: Tensor,
+    masks: Tensor | None,
 ) -> Tensor:
     """Return (envs, dimensions) actions in [-1, 1].
 
     The last layer's features are brought to length 1, so that the noise has a set size whatever they are. It is added after
-    the tanh, which would hide it wherever the actor is at a bound.
+    the tanh, which would hide it wherever the actor is at a bound. A choice has such noise on its scores.
 
     :param std: That of the noise in a calm episode.
     """
@@ -35,5 +43,9 @@ def noisy_actions(
     lasting = ((noise[..., :-1] @ features[..., None])[..., 0] + noise[..., -1]) / lengths
     independent = np.random.standard_normal(lasting.shape)
     calm = std * math.sqrt(config.lasting_share) * lasting + std * math.sqrt(1 - config.lasting_share) * independent
-    actions = np.tanh(outputs) + np.where(bold[:, None], config.bold_noise * lasting, calm)
-    return th.as_tensor(actions.clip(-1, 1), dtype=inputs.dtype, device=inputs.device)
+    offsets = np.where(bold[:, None], config.bold_noise * lasting, calm)
+    if not head.sizes:
+        return th.as_tensor((np.tanh(outputs) + offsets).clip(-1, 1), dtype=inputs.dtype, device=inputs.device)
+    raw, added = (th.as_tensor(part, dtype=inputs.dtype, device=inputs.device) for part in (outputs, offsets))
+    chosen = head.best(head.scores(raw) + head.scores(added), masks)
+    return head.join((head.before_tanh(raw, chosen).tanh() + added[:, : head.numbers]).clamp(-1, 1), chosen)

@@ -1,6 +1,6 @@
 """How each agent learns from a log: the same update with another rule for the targets, and then a safe policy."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch as th
 from torch import Tensor
@@ -78,27 +78,31 @@ class OfflineDDPGTrainer(DDPGTrainer):
         return [round(longest - self.policy.log_variety * (longest - 1))]
 
     def rule(self, batch: Batch) -> Rule:
-        def actions(states: Tensor) -> Tensor:
-            return self.usual_actions(states).lerp_(self.policy.actor_learner.target_actions(states), self.policy.log_variety)
+        actor, variety = self.policy.actor_learner, self.policy.log_variety
 
-        return ActorPolicy(actions, self.policy.config.target_noise)
+        def actions(states: Tensor, masks: Tensor | None) -> Tensor:
+            # Two choices have nothing between them, so there a share of the rows take the actor's action.
+            weight: Any = (th.rand_like(states[:, :1]) < variety).float() if actor.head.sizes else variety
+            return self.usual_actions(states, masks).lerp_(actor.target_actions(states, masks), weight)
+
+        return ActorPolicy(actions, actor.head, self.policy.config.target_noise, next_masks(batch))
 
     def condition_priors(self, batch: Encoded) -> None:
         self.critic.prior.condition(batch.inputs, batch.directions, self.policy.config.offline_prior_damping)
 
     def fit(self, states: Tensor, actions: Tensor, some: Tensor, steps: int) -> None:
-        policy, config = self.policy, self.policy.config
-        cloning.fit(self.behaviour, states, actions, safe_actor.squared_error, steps, config, is_noisy=True)
+        policy, config, head = self.policy, self.policy.config, self.policy.actor.head
+        cloning.fit(self.behaviour, states, actions, head.imitation_loss, steps, config, is_noisy=True)
         policy.log_variety = 1.0
         if self.is_safe:
-            stds, parts = safe_actor.scatter(self.behaviour, states, actions), states[some].split(1024)
+            stds, parts = safe_actor.scatter(self.behaviour, head, states, actions), states[some].split(1024)
             policy.log_variety = safe_actor.variety(stds)
-            safe = [safe_actor.safe_actions(self.critic, part, self.usual_actions(part), stds, config) for part in parts]
-            cloning.fit(policy.actor.network, states[some], th.cat(safe), safe_actor.squared_error, steps, config)
+            safe = [safe_actor.safe_actions(self.critic, head, part, self.behaviour(part)[0], stds, config) for part in parts]
+            cloning.fit(policy.actor.network, states[some], th.cat(safe), head.imitation_loss, steps, config)
             policy.actor_learner.restart(policy.actor)
 
-    def usual_actions(self, states: Tensor) -> Tensor:
-        return self.behaviour(states)[0].tanh()
+    def usual_actions(self, states: Tensor, masks: Tensor | None = None) -> Tensor:
+        return self.policy.actor.head(self.behaviour(states)[0], masks)
 
     def clone_behaviour(self) -> None:
         self.policy.actor.network.load_state_dict(self.behaviour.state_dict())

@@ -16,6 +16,8 @@ from sb3_coherent_lktd.agents.trainer import Trainer
 from sb3_coherent_lktd.common.replay import Batch
 from sb3_coherent_lktd.common.returns import horizon
 
+_CENTRING_POWER = 8
+
 
 def next_masks(batch: Batch) -> np.ndarray | None:
     return None if batch.outcomes[0].masks is None else np.concatenate([item.masks for item in batch.outcomes])
@@ -50,7 +52,12 @@ class DQNTrainer(Trainer):
         return self.policy.learner.even_share(len(batch.actions), 2)
 
     def rule(self, batch: Batch) -> Rule:
-        return Greedy(self.policy.q_net.encoding, next_masks(batch), is_centred=self.policy.config.centre_optimism)
+        """Centring the optimism is a cost for each step. Where episodes can end, that would teach the agent to end them, and
+        the optimism has fewer steps to add up over. So it fades steeply as the ends shorten the horizon.
+        """
+        share = min(horizon(self.critic.returns.moments.discount) / horizon(self.gamma ** self.steps()[0]), 1.0)
+        centring = round(share**_CENTRING_POWER, 2) * self.policy.config.centre_optimism
+        return Greedy(self.policy.q_net.encoding, next_masks(batch), centring=centring)
 
     def gain(self, trace: Trace, directions: Tensor, errors: Tensor) -> float:
         """The gain rises while new errors agree with the weights' lead over their average, and falls when they are noise."""
@@ -89,4 +96,5 @@ class DDPGTrainer(Trainer):
         return self.policy.learner.even_share(len(batch.actions), 4)
 
     def rule(self, batch: Batch) -> Rule:
-        return ActorPolicy(self.policy.actor_learner.target_actions, self.policy.config.target_noise)
+        actor = self.policy.actor_learner
+        return ActorPolicy(actor.target_actions, actor.head, self.policy.config.target_noise, next_masks(batch))

@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
@@ -10,6 +12,7 @@ from sb3_coherent_lktd.agents.learner import Learner
 from sb3_coherent_lktd.agents.members import Members
 from sb3_coherent_lktd.agents.settings import MemberSettings
 from sb3_coherent_lktd.common import migrations
+from sb3_coherent_lktd.common.action_codec import codec_for
 
 
 class LearnerPolicy(BasePolicy):
@@ -19,10 +22,43 @@ class LearnerPolicy(BasePolicy):
     settings_class: ClassVar[type[MemberSettings]] = MemberSettings
     learner_class: ClassVar[type[Learner]] = Learner
 
-    def __init__(self, *args: Any, settings: MemberSettings | None = None, config: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        *args: Any,
+        settings: MemberSettings | None = None,
+        config: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        #: If there is one, ``action_space`` and the networks' actions are flat, and only ``predict`` gives the task's own.
+        self.codec = codec_for(action_space)
+        self.task_action_space = action_space
         self.settings = settings or self.settings_class()
         self.config = config if isinstance(config, self.config_class) else self.config_class.read(config)
-        super().__init__(*args, **kwargs)
+        super().__init__(observation_space, self.codec.flat_space if self.codec else action_space, *args, **kwargs)
+
+    def task_actions(self, actions: np.ndarray) -> Any:
+        """From one action of ``action_space``, or a batch of them, to the task's own."""
+        return self.codec.decode(actions, np.ndim(actions) > len(self.action_space.shape or ())) if self.codec else actions
+
+    def from_stored(self, flat: np.ndarray) -> np.ndarray:
+        """From (n, dimensions), as a buffer holds them, to a batch of the task's actions."""
+        space: Any = self.action_space
+        actions = flat.reshape(-1, *space.shape)
+        if isinstance(space, spaces.Box):
+            actions = self.unscale_action(actions).clip(space.low, space.high)
+        return self.task_actions(actions.astype(space.dtype))
+
+    def stored_actions(self, actions: Any, name: str = "actions") -> np.ndarray:
+        """From a batch of the task's actions to (n, dimensions), as a buffer holds them."""
+        if self.codec:
+            return self.codec.encode(actions, name)
+        actions = np.reshape(actions, (-1, *(self.action_space.shape or ())))
+        is_box = isinstance(self.action_space, spaces.Box)
+        return (self.scale_action(actions).astype(np.float32) if is_box else actions.astype(np.int64)).reshape(
+            len(actions), -1
+        )
 
     @property
     def ensemble(self) -> Members:
@@ -50,4 +86,5 @@ class LearnerPolicy(BasePolicy):
         self.training = mode
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"settings": self.settings, "config": dict(vars(self.config))}
+        ours = {"action_space": self.task_action_space, "settings": self.settings, "config": dict(vars(self.config))}
+        return super()._get_constructor_parameters() | ours

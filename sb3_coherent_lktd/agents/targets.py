@@ -11,6 +11,7 @@ from torch import Tensor
 from sb3_coherent_lktd.agents.actions import OneOutput
 from sb3_coherent_lktd.agents.batches import Encoded
 from sb3_coherent_lktd.agents.behaviour import BehaviourModel
+from sb3_coherent_lktd.agents.heads import Head
 from sb3_coherent_lktd.agents.members import Members, at, own, spread
 
 
@@ -44,17 +45,18 @@ class Greedy:
     encoding: OneOutput
     #: (n, options), true for those that are allowed
     masks: np.ndarray | None
-    is_centred: bool = field(default=False, kw_only=True)
+    #: The share of that mean which is taken off
+    centring: float = field(default=0.0, kw_only=True)
 
     def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
         inputs = at(states, rows)
         learned = critic.q_net(inputs)
         values = critic.with_priors(learned, states, rows)
         best = self.encoding.value(values, self._best(values, rows))
-        if not self.is_centred:
+        if not self.centring:
             return best
         neighbours = critic.q_net(inputs.roll(1, 0)).roll(-1, 0)
-        return best.sub_((best - self.encoding.value(learned, self._best(neighbours, rows))).mean())
+        return best.sub_((best - self.encoding.value(learned, self._best(neighbours, rows))).mean(), alpha=self.centring)
 
     def _best(self, scores: Tensor, rows: Tensor) -> Tensor:
         if self.masks is not None:
@@ -87,11 +89,14 @@ class Cautious(Greedy):
 class ActorPolicy:
     """The values are those of an actor, with noise on its actions."""
 
-    #: From (n, features) to (n, dimensions) in [-1, 1]
-    actor: Callable[[Tensor], Tensor]
+    #: From (n, features) and their masks to (n, dimensions) in [-1, 1]
+    actor: Callable[[Tensor, Tensor | None], Tensor]
+    head: Head
     noise: float
+    masks: np.ndarray | None = None
 
     def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
-        actions = self.actor(states)
-        actions = actions.add(th.randn_like(actions), alpha=self.noise).clamp_(-1, 1)
+        masks = None if self.masks is None else th.as_tensor(self.masks, device=states.device)
+        numbers, chosen = self.head.split(self.actor(states, masks))
+        actions = self.head.join(numbers.add(th.randn_like(numbers), alpha=self.noise).clamp_(-1, 1), chosen)
         return _own_outputs(critic, critic.encoding.encode(states, actions)[0], rows).squeeze(2)

@@ -67,13 +67,20 @@ def update(trainer: Trainer, batch: Batch, max_grad_norm: float) -> Record:
 
     # An actor takes the same step, up the slope of the averaged members' mean.
     if actor is not None:
-        actor.update(critic, encoded.states, learner.updates)
+        actor.update(critic, *_actor_states(batch, encoded), learner.updates)
 
     # The averages follow the moving weights.
     learner.average(critic, error)
     if actor is not None:
         actor.average(cast(AveragedActor, policy.actor), learner.updates)
     return Record(encoded, errors)
+
+
+def _actor_states(batch: Batch, encoded: batches.Encoded) -> tuple[Tensor, Tensor | None]:
+    """Return some states and their masks. A buffer has those of the next states alone."""
+    if (masks := batch.outcomes[0].masks) is None:
+        return encoded.states, None
+    return encoded.next_states[: len(masks)], th.as_tensor(masks, device=encoded.states.device)
 
 
 def _bounds(critic: Members, batch: Batch) -> tuple[float, float]:

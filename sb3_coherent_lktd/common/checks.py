@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
+from gymnasium import spaces
 
 T = TypeVar("T")
 
@@ -156,6 +157,15 @@ def check_finite(what: str, values: Any) -> None:
             check_finite(f"{what} (key {key!r})", array)
     elif not (math.isfinite(values) if isinstance(values, float) else _all_finite(values)):
         raise ValueError(f"Non-finite {what}: training stopped, and the weights are those of the last good step.")
+
+
+def check_observation_space(space: Any) -> None:
+    """Refuse a Tuple, on which SB3's buffers would fail with no word of the cause."""
+    if any(isinstance(part, spaces.Tuple) for part in (space, *(space.values() if isinstance(space, spaces.Dict) else ()))):
+        raise NotImplementedError(
+            f"{space} is not supported as an observation space, as in SB3. Wrap the environment in "
+            "`gymnasium.wrappers.FlattenObservation`."
+        )
 
 
 def check_observation(observation: Any) -> None:

@@ -15,7 +15,9 @@ CHOICE_SPACES = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 def choice_sizes(space: spaces.Space) -> list[int]:
     """Return the number of options in each dimension, and refuse a space that is not made of choices."""
     if not isinstance(space, CHOICE_SPACES) or len(space.shape or ()) > 1 or np.any(getattr(space, "start", 0)):
-        allowed = "Discrete, or a flat MultiDiscrete or MultiBinary, and start at 0. CoherentDDPG takes a Box"
+        allowed = (
+            "Discrete, or a flat MultiDiscrete or MultiBinary, and start at 0. CoherentDDPG takes a space with a Box in it"
+        )
         checks.refuse("action_space", space, allowed)
     if isinstance(space, spaces.MultiBinary):
         return [2] * space.shape[0]

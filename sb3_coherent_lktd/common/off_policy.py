@@ -16,6 +16,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_coherent_lktd.common import checks, saving
+from sb3_coherent_lktd.common.action_codec import flat_space
 from sb3_coherent_lktd.common.algorithm import CheckedAlgorithm
 
 Stock = TypeVar("Stock", bound=OffPolicyAlgorithm)
@@ -67,6 +68,7 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
     @classmethod
     def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         """Every environment passes through here, and before SB3's assertions about its action space."""
+        checks.check_observation_space(env.observation_space)
         env = super()._wrap_env(env, verbose, monitor_wrapper)
         cls._check_action_space(env.action_space)
         return env
@@ -86,13 +88,14 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
         buffer: Any = self.replay_buffer_class(
             size,
             self.observation_space,
-            self.action_space,
+            flat_space(self.action_space),
             device=self.device,
             n_envs=n_envs or self.n_envs,
             optimize_memory_usage=self.optimize_memory_usage,
             **self.replay_buffer_kwargs | needs_env,
         )
-        buffer.actions_are_scaled = True  # A reader of logs cannot tell that from the actions alone.
+        # A reader of logs cannot tell these from the actions alone.
+        buffer.actions_are_scaled, buffer.task_action_space = True, self.action_space
         return buffer
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:

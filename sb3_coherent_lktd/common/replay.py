@@ -12,8 +12,6 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_coherent_lktd.common.choices import choice_sizes
-
 #: The age in steps below which recent transitions are all about equally likely
 _FRESH = 30
 _REDRAWS = 20
@@ -66,10 +64,13 @@ def is_plain(buffer: Any) -> bool:
     return cls.sample in (ReplayBuffer.sample, DictReplayBuffer.sample) and cls._get_samples in readers
 
 
-def next_masks(buffer: Any, create: bool = False) -> np.ndarray | None:
-    """Return the (steps, envs, options) that are allowed after each transition. A row of ``False`` means unknown."""
-    if create and not hasattr(buffer, "next_action_masks"):
-        buffer.next_action_masks = np.ones((buffer.buffer_size, buffer.n_envs, sum(choice_sizes(buffer.action_space))), bool)
+def next_masks(buffer: Any, options: int = 0) -> np.ndarray | None:
+    """Return the (steps, envs, options) that are allowed after each transition. A row of ``False`` means unknown.
+
+    :param options: If it is not 0, a buffer that has no masks is given some.
+    """
+    if options and not hasattr(buffer, "next_action_masks"):
+        buffer.next_action_masks = np.ones((buffer.buffer_size, buffer.n_envs, options), bool)
     return getattr(buffer, "next_action_masks", None)
 
 

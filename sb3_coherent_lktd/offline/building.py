@@ -16,7 +16,7 @@ def from_transitions(
     model = cls(policy, **arguments)
     source = sources.read(data, model.max_storage_mb, observation_space, is_box=cls._has_box_actions)
     logged = dataset.read(source, observation_space, action_space, model.max_storage_mb, cls._has_box_actions)
-    model.observation_space, model.action_space, model.n_envs = logged.observation_space, logged.action_space, 1
+    model.observation_space, model.action_space, model.n_envs = logged.observation_space, logged.task_action_space, 1
     model._check_action_space(model.action_space)
     model.schema = logged.schema
     model._space_is_guessed = observation_space is None and (source.observation_space is None or bool(logged.schema))

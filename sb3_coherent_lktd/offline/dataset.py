@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_coherent_lktd.common import checks, choices, replay
+from sb3_coherent_lktd.common.action_codec import ActionCodec, codec_for, option_counts
 from sb3_coherent_lktd.offline import columns, sources
 from sb3_coherent_lktd.offline.resets import reset_rows, shifted_rows
 from sb3_coherent_lktd.tables.schema import Schema
@@ -23,6 +24,7 @@ class Dataset:
     """Arrays with a row for each transition. They are the user's own wherever that is possible."""
 
     observation_space: spaces.Space
+    #: If there is a codec, this and the actions are flat.
     action_space: spaces.Space
     observations: Any
     next_observations: Any
@@ -42,9 +44,14 @@ class Dataset:
     #: The first observation, in the layout and the type that it was given in
     example: Any
     schema: Schema | None
+    codec: ActionCodec | None
 
     def __len__(self) -> int:
         return len(self.actions)
+
+    @property
+    def task_action_space(self) -> spaces.Space:
+        return self.codec.space if self.codec else self.action_space
 
     def last(self) -> "Dataset":
         """Return the last transition alone."""
@@ -74,7 +81,7 @@ class Dataset:
         write(buffer.rewards, self.rewards)
         write(buffer.dones, ~self.continues)
         write(buffer.timeouts, ~self.continues & ~self.terminations)
-        if (masks := replay.next_masks(buffer, create=self.next_masks is not None)) is not None:
+        if (masks := replay.next_masks(buffer, 0 if self.next_masks is None else self.next_masks.shape[1])) is not None:
             masks[span, 0] = True if self.next_masks is None else self.next_masks
         buffer.full, buffer.pos = span.stop == buffer.buffer_size, span.stop % buffer.buffer_size
 
@@ -86,7 +93,7 @@ def read(
 
     :param is_box: Whether a guessed action space has to be a Box. By default it is one unless the actions are whole numbers.
     """
-    data = {key: columns.as_arrays(key, value) for key, value in source.columns.items()}
+    codec, data = _as_arrays(source, action_space)
     count = _common_length(data)
     if observation_space is None:
         observation_space = source.observation_space
@@ -94,10 +101,11 @@ def read(
         observation_space = columns.space_of(data["observations"], data["next_observations"])
     space = columns.channels_first(observation_space)
     sources.check_size(count, space, max_storage_mb)
-    action_space = action_space or source.action_space or _action_space(data, is_box)
+    action_space = codec.flat_space if codec else action_space or source.action_space or _action_space(data, is_box)
+    task_space = codec.space if codec else action_space
 
     observations, following = (columns.observations_in(key, data[key], space) for key in ("observations", "next_observations"))
-    actions = actions_in("actions", data["actions"], action_space)
+    actions = actions_in("actions", codec.encode(data["actions"]) if codec else data["actions"], action_space)
     if isinstance(action_space, spaces.Box):
         low, high, slack = (
             action_space.low.ravel(),
@@ -117,22 +125,33 @@ def read(
     if source.observation_space is None and (resets := reset_rows(*steps)).any():
         warnings.warn(f"{resets.sum():,} rows are a vector environment's resets, and are left out.", stacklevel=2)
         kept = {key: replay.rows(column, ~resets) for key, column in data.items()}
-        return read(source._replace(columns=kept), observation_space, action_space, max_storage_mb)
+        return read(source._replace(columns=kept), observation_space, task_space, max_storage_mb)
     cut, ordinary = truncations & ~terminations, ~truncations & ~terminations
     if source.observation_space is None and (shifted := shifted_rows(observations, following, cut, ordinary)).any():
         warnings.warn(f"{shifted.sum():,} truncated rows lead to the next episode's start, and are left out.", stacklevel=2)
         data[sources.key_of("truncations", data)] = truncations | np.roll(shifted, -1)
         kept = {key: replay.rows(column, ~shifted) for key, column in data.items()}
-        return read(source._replace(columns=kept), observation_space, action_space, max_storage_mb)
+        return read(source._replace(columns=kept), observation_space, task_space, max_storage_mb)
     continues, ordered = _continuations(observations, following, terminations | truncations)
     flagged = np.append((terminations | truncations)[:-1], True)
     ends = flagged if sources.key_of("truncations", data) in data else ~continues
     starts = np.setdiff1d(np.flatnonzero(np.roll(ends, 1)), source.mid_episode) if ordered else np.zeros(0, int)
     steps = observations, following, actions, rewards, terminations, continues
-    masks, next_masks = _masks(data, actions, terminations, continues if ordered else None, action_space)
+    chosen = codec.chosen(actions) if codec else actions
+    masks, next_masks = _masks(data, chosen, terminations, continues if ordered else None, task_space)
     example = replay.rows(data["observations"], 0)
     guessed = int(np.count_nonzero(ends & ~flagged))
-    return Dataset(space, action_space, *steps, starts, guessed, masks, next_masks, example, source.schema)
+    return Dataset(space, action_space, *steps, starts, guessed, masks, next_masks, example, source.schema, codec)
+
+
+def _as_arrays(source: sources.Source, action_space: Any) -> tuple[ActionCodec | None, dict[str, Any]]:
+    """Return the codec of the action space, if it needs one, and the data. The actions are then that codec's columns."""
+    codec, data = codec_for(source.action_space if action_space is None else action_space), source.columns  # type: ignore[arg-type]
+    data = data | {"actions": codec.read(data["actions"])[0]} if codec else data
+    arrays = {key: columns.as_arrays(key, value) for key, value in data.items()}
+    if isinstance(arrays["actions"], dict):
+        raise ValueError("`actions` has named parts. Pass the `action_space`, which says what they are.")
+    return codec, arrays
 
 
 def actions_in(key: str, actions: Any, space: Any) -> np.ndarray:
@@ -195,7 +214,8 @@ def _masks(
     """Return the masks before and after each step. Where only the first are given, the next row has the second."""
     if not data.keys() & {"action_masks", "next_action_masks", "stored_masks"}:
         return None, None
-    sizes = choices.choice_sizes(space)
+    if not (sizes := option_counts(space)):
+        raise ValueError(f"The data has action masks, but {space} has no choices.")
     masks, following = (
         columns.flags(key, columns.shaped(key, data[key], (sum(sizes),))) if key in data else None
         for key in ("action_masks", "next_action_masks")

@@ -72,7 +72,7 @@ def ask_all(
     The log that comes back has room for any Discrete action of theirs that it did not show.
     """
     places = (starts, masks_at(log, starts)), (log.next_observations, log.next_masks)
-    is_open = isinstance(log.action_space, spaces.Discrete) and not is_space_known and log.next_masks is None
+    is_open = isinstance(log.action_space, spaces.Discrete) and not (is_space_known or log.codec) and log.next_masks is None
     asked = dataclasses.replace(log, action_space=spaces.Discrete(columns.MAX_GUESSED)) if is_open else log
     found = [None if policy is None else draws(policy, asked, places, deterministic) for policy in policies]
     if is_open:
@@ -124,6 +124,8 @@ def policy_actions(
             actions = ask(batch if log.schema is None else log.schema.decode_observations(batch), **options)
         else:
             actions = log.schema.actions_by_name(ask(log.schema.decode_observations(batch), **options))
+        if log.codec:
+            actions = log.codec.encode(log.codec.read(actions, "the policy's actions", clip=True)[0])
         if (actions := np.asarray(actions)).size != size * log.actions.shape[1]:
             raise ValueError(f"The policy gave actions of shape {actions.shape} for {size} observations.")
         parts.append(actions.reshape(size, *log.action_space.shape or ()))

@@ -15,6 +15,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import load_from_pkl
 
 from sb3_coherent_lktd.common import checks, replay
+from sb3_coherent_lktd.common.action_codec import codec_for
 from sb3_coherent_lktd.tables import cells, files
 from sb3_coherent_lktd.tables.log import Log
 from sb3_coherent_lktd.tables.schema import Column, Schema
@@ -173,13 +174,16 @@ def from_buffer(buffer: ReplayBuffer) -> Source:
         "terminations": dones & ~timeouts,
         "truncations": timeouts | (np.arange(len(dones)) % max(count, 1) == count - 1),
     }
-    if isinstance(space := buffer.action_space, spaces.Box):  # A buffer holds them scaled to [-1, 1].
+    space = getattr(buffer, "task_action_space", buffer.action_space)
+    if codec := codec_for(space):
+        columns["actions"] = codec.columns(columns["actions"])
+    elif isinstance(space, spaces.Box):  # A buffer holds them scaled to [-1, 1].
         columns["actions"] = space.low.ravel() + (columns["actions"] + 1) / 2 * (space.high - space.low).ravel()
     if (masks := replay.next_masks(buffer)) is not None:
         columns["stored_masks"] = column(masks)
     # Nothing tells a buffer that is just full from one that has gone round a whole number of times.
     overwritten = tuple(range(0, len(dones), max(count, 1))) if buffer.full else ()
-    return Source(columns, buffer.observation_space, buffer.action_space, overwritten)
+    return Source(columns, buffer.observation_space, space, overwritten)
 
 
 def _step_masks(masks: np.ndarray, actions: np.ndarray) -> dict[str, np.ndarray]:
@@ -194,8 +198,10 @@ def _from_minari(dataset: Any, space: spaces.Space) -> Source:
         raise ValueError("The data has no transitions.")
     columns = {
         name: np.concatenate([getattr(episode, name) for episode in episodes])
-        for name in ("actions", "rewards", "terminations", "truncations")
+        for name in ("rewards", "terminations", "truncations")
     }
+    codec = codec_for(dataset.action_space)
+    columns["actions"] = np.concatenate([codec.read(each.actions)[0] if codec else each.actions for each in episodes])
     columns["truncations"][np.cumsum([len(episode.rewards) for episode in episodes]) - 1] = True
     states: dict[str, list[Any]] = {"observations": [episode.observations for episode in episodes]}
     if isinstance(space, spaces.Dict):

@@ -32,6 +32,7 @@ def actions_at_rows(policy: Any, log: Log, shared: Schema, deterministic: bool, 
     logged = dataset.read(source, getattr(queries.owner_of(policy), "observation_space", None), None, max_storage_mb)
     assert source.schema is not None
     [draws] = queries.draws(policy, logged, [(log.with_schema(source.schema).observations(), None)], deterministic)
+    draws = np.stack([*map(logged.codec.columns, draws)]) if logged.codec else draws
     if source.schema.actions == shared.actions:
         return draws
     return np.stack([shared.encode_actions(source.schema.decode_actions(draw)) for draw in draws])

@@ -61,7 +61,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
 
         :param data: As for ``CoherentDQN.from_transitions``.
         """
-        is_box = isinstance(self.action_space, spaces.Box)
+        is_box = isinstance(self.policy.action_space, spaces.Box)
         source = sources.read(data, self.max_storage_mb, self.observation_space, self.schema, is_box)
         self._add_log(dataset.read(source, self.observation_space, self.action_space, self.max_storage_mb))
 
@@ -156,7 +156,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
     def _logged_values(self, samples: Any) -> th.Tensor:
         """Return the critic's values of a buffer's samples."""
         with th.no_grad(), evaluating(self.policy):
-            if isinstance(self.action_space, spaces.Box):
+            if isinstance(self.policy.action_space, spaces.Box):
                 return BoxCritic(self, self.policy.critic).values(samples.observations, samples.actions)
             return ChoiceCritic(self).values(samples.observations, samples.actions)
 

@@ -9,7 +9,8 @@ import torch as th
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_coherent_lktd.common import checks, choices, replay, returns
+from sb3_coherent_lktd.common import checks, replay, returns
+from sb3_coherent_lktd.common.action_codec import codec_for, option_counts
 from sb3_coherent_lktd.common.masked_evaluation import current_masks, offers_masks
 from sb3_coherent_lktd.common.normalization import Normalizer
 from sb3_coherent_lktd.posterior.lstd import encoding
@@ -70,11 +71,9 @@ def check_intervals(model: Any, env: GymEnv, n_episodes: int = 20, level: float 
         checks.refuse("n_episodes", n_episodes, "2 or more")
     level, owner = checks.between(0, 1)("level", level), getattr(model, "_owner", model)
     visits = roll_out(owner, env, n_episodes)
-    if isinstance(owner.action_space, choices.CHOICE_SPACES):
-        q = model.predict_q(visits.observations, level=level, **{} if visits.masks is None else {"action_masks": visits.masks})
-        taken = np.arange(len(visits.returns)), visits.actions.reshape(len(visits.returns), -1)[:, 0].astype(int)
-    else:
-        q, taken = model.predict_q(visits.observations, level=level), ...  # type: ignore[assignment]
+    q = model.predict_q(visits.observations, level=level, **{} if visits.masks is None else {"action_masks": visits.masks})
+    # With choices alone there is a value for each option. Those of the first choice hold the policy's other choices.
+    taken: Any = ... if np.ndim(q.mean) == 1 else (np.arange(len(visits.returns)), visits.actions[:, 0].astype(int))
     return compare(
         visits, owner.observation_space, *(np.asarray(part, float)[taken] for part in (q.mean, q.lower, q.upper)), level
     )
@@ -148,7 +147,8 @@ def _play(model: Any, env: VecEnv, n_episodes: int) -> list[_Episode]:
     normalizer, most = model.get_vec_normalize_env(), round(MAX_HORIZONS * returns.horizon(model.gamma))
     wanted = [(n_episodes + index) // env.num_envs for index in range(env.num_envs)]
     running: list[list[Any]] = [[] for _ in wanted]
-    episodes, has_masks, was_training = [], offers_masks(env), own is not None and own.training
+    episodes, codec, was_training = [], codec_for(env.action_space), own is not None and own.training
+    has_masks = bool(option_counts(env.action_space)) and offers_masks(env)
     try:
         if own is not None:
             own.training = False
@@ -158,6 +158,7 @@ def _play(model: Any, env: VecEnv, n_episodes: int) -> list[_Episode]:
             masks = current_masks(env) if has_masks else None
             actions = model.predict(seen, deterministic=True, **{} if masks is None else {"action_masks": masks})[0]
             observations, rewards, dones, infos = env.step(actions)
+            actions = codec.encode(actions) if codec else np.reshape(actions, (env.num_envs, -1))
             rewards = own.get_original_reward() if own else rewards
             rewards = normalizer.normalize_reward(rewards) if normalizer else rewards
             for index in np.flatnonzero(wanted):

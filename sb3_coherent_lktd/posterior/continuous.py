@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3 import DDPG
 
 from sb3_coherent_lktd.common import checks, replay
+from sb3_coherent_lktd.common.action_codec import option_counts
+from sb3_coherent_lktd.common.masks import read_masks
 from sb3_coherent_lktd.posterior import summary
 from sb3_coherent_lktd.posterior.predictor import Observation, read_estimator, read_observation
 
@@ -17,7 +20,7 @@ _ROUNDING = 1e-4
 
 
 def predict_q(
-    model: Any, observation: Observation, actions: ArrayLike | None, level: float, raw: bool, estimator: str
+    model: Any, observation: Observation, actions: ArrayLike | None, level: float, raw: bool, masks: Any, estimator: str
 ) -> summary.QPosterior:
     """Do the work of ``CoherentDDPG.predict_q``."""
     level, (observations, batched) = checks.between(0, 1)("level", level), read_observation(model, observation, raw)
@@ -29,23 +32,33 @@ def predict_q(
         observations = replay.each(lambda part: part.expand(size, *part.shape[1:]), observations)
         given = [th.as_tensor(scaled, dtype=th.float32).expand(size, -1)]
     # The policy's own actions come last, as the rivals of those that were given.
-    own = critic.for_all(critic.own_actions, observations)
-    q = summary.summarize(_draw(model, observations, [*given, own], estimator), level, is_batch=batched)
+    if masks is not None:
+        sizes = option_counts(model.action_space)
+        masks = read_masks(masks, (replay.length(observations), sum(sizes)), sizes)
+    own = critic.for_all(critic.own_actions, observations, masks)
+    q = summary.summarize(_draw(model, observations, [*given, own], estimator, masks), level, is_batch=batched)
     return dataclasses.replace(q, **{name: value[..., 0] for name, value in vars(q).items() if np.ndim(value)})
 
 
-def _draw(model: Any, observations: Any, actions: list[th.Tensor], estimator: str = "checked") -> summary.Draws:
+def _draw(
+    model: Any, observations: Any, actions: list[th.Tensor], estimator: str = "checked", masks: Any = None
+) -> summary.Draws:
     def members() -> np.ndarray:
         return np.stack([model._action_values(observations, item) for item in actions], -1)
 
     if read_estimator(estimator) == "ensemble":
         return summary.Draws(members())
     critic = model._critic()
-    return model._intervals.draw(critic, critic.ask(observations, actions), members)
+    return model._intervals.draw(critic, critic.ask(observations, actions, masks), members)
 
 
 def _scaled(model: Any, actions: ArrayLike, observations: int) -> tuple[np.ndarray, bool]:
     """Return (rows, dimensions) in [-1, 1], and whether a batch was given."""
+    if codec := model.policy.codec:
+        columns, is_batch = codec.read(actions)
+        if len(columns) != observations and 1 not in (len(columns), observations):
+            checks.refuse("actions", len(columns), f"one action, or {observations} for this batch")
+        return codec.encode(columns), is_batch
     array, space = np.asarray(actions, float), model.action_space
     one = array.shape == space.shape or array.ndim == 0 == space.low.size - 1
     rows = 1 if one else len(np.atleast_1d(array))
@@ -61,7 +74,7 @@ class ActionSweep:
     """Answers for evenly spaced values of one entry of a Box action as if they were discrete actions."""
 
     def __init__(self, model: Any, dimension: int, count: int) -> None:
-        if not isinstance(model, DDPG):
+        if not isinstance(model, DDPG) or not isinstance(model.action_space, spaces.Box):
             checks.refuse("model", type(model), "one with Box actions")
         space: Any = model.action_space
         if checks.whole("action_dimension", dimension) >= space.low.size:
@@ -74,6 +87,8 @@ class ActionSweep:
         """Return (batch, dimensions), in the environment's units."""
         model, critic = self._owner, self._owner._critic()
         scaled = critic.for_all(critic.own_actions, read_observation(model, observation, raw)[0]).numpy()
+        if model.policy.codec:
+            return model.policy.codec.columns(scaled)
         return model.policy.unscale_action(scaled.reshape(-1, *model.action_space.shape)).reshape(scaled.shape)
 
     def predict_q(self, observation: Observation, level: float = 0.95, *, raw: bool = False) -> summary.QPosterior:

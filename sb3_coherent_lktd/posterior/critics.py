@@ -53,7 +53,7 @@ class Critic:
         return Query(observations, actions, values, *self.policy(observations, masks))
 
     def embedded(self, actions: Any) -> Tensor:
-        return encoding.embedded(actions, self.model.action_space)
+        return encoding.embedded(actions, self.model.policy.action_space)
 
     def features(self, observations: Any) -> Tensor:
         return encoding.all_features(observations, self.model.observation_space, self.network)
@@ -72,7 +72,7 @@ class BoxCritic(Critic):
         return self.network.member_values(observations, actions.float()).mean(0)[:, 0]
 
     def own_actions(self, observations: PyTorchObs, masks: Tensor | None = None) -> Tensor:
-        return self.model.policy._predict(observations, True).flatten(1)
+        return self.model.policy.own_actions(observations, masks)
 
 
 class ChoiceCritic(Critic):
@@ -83,8 +83,8 @@ class ChoiceCritic(Critic):
 
     def __init__(self, model: Any, behaviour: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__(model, model.q_net)
-        self.behaviour, self.spans = behaviour, choices.spans(choices.choice_sizes(model.action_space))
-        self.is_optimal = behaviour is None and isinstance(model.action_space, spaces.Discrete)
+        self.behaviour, self.spans = behaviour, choices.spans(choices.choice_sizes(model.policy.action_space))
+        self.is_optimal = behaviour is None and isinstance(model.policy.action_space, spaces.Discrete)
 
     def values(self, observations: PyTorchObs, actions: Tensor) -> Tensor:
         return self._values(self.network(observations), actions)

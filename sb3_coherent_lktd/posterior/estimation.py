@@ -25,6 +25,8 @@ TRIAL_STEPS, TRIAL_CENTRES, FULL_STEPS = 5000, 256, 20_000
 REPEATED_ROWS = 400_000
 #: Most numbers in the observations of any of those sets of rows, and in those of the full solve
 MAX_NUMBERS, FULL_NUMBERS = 2**24, 2**27
+#: The solve multiplies what its features miss by the horizon, so it is tried only if they miss at most this share.
+MOST_MISSED = 0.006
 #: The solve wins if its intervals are at most this share as wide as the returns alone allow, and if its means lie inside
 #: those wider intervals at this share of so many of the latest states.
 NARROWER, INSIDE, COMPARED_STATES = 0.5, 0.9, 256
@@ -61,21 +63,24 @@ def estimate(critic: Critic, buffer: ReplayBuffer, effort: Effort) -> Estimate:
     # With a centre at every state and action, the solve is the data's own table, and has no approximation to check.
     if steps.is_tabular() and len(steps.pairs()[1]) <= TRIAL_CENTRES:
         steps, scales = (steps, scales) if is_whole else solved.distinct_steps(critic, sample(REPEATED_ROWS))
-        return SolvedValues.fit(steps.sample(TRIAL_STEPS), scales, calibrated.bounds, solver.CENTRES)
-    trial = SolvedValues.fit(steps, scales, calibrated.bounds, TRIAL_CENTRES)
+        return SolvedValues.fit(*solver.fit_basis(steps.sample(TRIAL_STEPS)), scales, calibrated.bounds)
+    basis, steps = solver.fit_basis(steps, TRIAL_CENTRES)
+    if basis.missed_share(steps.here(slice(None, None, len(steps) // COMPARED_STATES + 1))) > MOST_MISSED:
+        return calibrated
+    trial = SolvedValues.fit(basis, steps, scales, calibrated.bounds)
     if not _wins(trial, calibrated, critic, latest.at(ages.argsort()[: round(2 * memory)])):
         return calibrated
     if is_whole or effort == Effort.TRIAL:
         return trial
     steps, scales = solved.distinct_steps(critic, sample(REPEATED_ROWS if repeats else FULL_STEPS, FULL_NUMBERS))
-    return SolvedValues.fit(steps.sample(FULL_STEPS), scales, calibrated.bounds, solver.CENTRES)
+    return SolvedValues.fit(*solver.fit_basis(steps.sample(FULL_STEPS)), scales, calibrated.bounds)
 
 
 def _wins(solve: SolvedValues, calibrated: CalibratedValues, critic: Critic, rows: Rows) -> bool:
     """Whether the returns bear the solve out, and it says much more than they do.
 
-    It does where the returns are noisy and the task is simple, since it averages the noise of single steps. On other tasks it
-    multiplies small errors of its features by the horizon. Its own TD errors cannot show that, even on held-out rows.
+    It does where the returns are noisy and the task is simple, since it averages the noise of single steps. Its own TD errors
+    cannot judge it, even on held-out rows, since a solve that is far too high can be consistent with all of them.
     """
     rows = rows.at(np.unique(np.linspace(0, len(rows.rewards) - 1, COMPARED_STATES).astype(int)))
     actions = critic.for_all(critic.own_actions, rows.next_observations, rows.next_masks)

@@ -57,7 +57,7 @@ class EnsemblePredictor:
             unreliable. The default is the first, unless the user has given a ``temperature``.
         """
         level, (tensor, batched) = checks.between(0, 1)("level", level), self._read(observation, raw)
-        sizes = choices.choice_sizes(self._owner.action_space)
+        sizes = choices.choice_sizes(self._owner.policy.action_space)
         masks = None if action_masks is None else read_masks(action_masks, (replay.length(tensor), sum(sizes)), sizes)
 
         def members() -> np.ndarray:
@@ -143,7 +143,7 @@ class EnsemblePolicy:
         deterministic: bool = True,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        samples, space = self.source._q_samples(observation, action_masks=action_masks), self.source._owner.action_space
+        samples, space = self.source._q_samples(observation, action_masks=action_masks), self.source._owner.policy.action_space
         sizes = choices.choice_sizes(space)
         allowed = True if action_masks is None else read_masks(action_masks, samples.shape[1:], sizes)
         if self.rule == "vote":
@@ -155,4 +155,5 @@ class EnsemblePolicy:
             scores = summary.interval(samples, 0.95, self.source._independent_members)[0]
         scores = np.where(allowed, scores, -np.inf)
         actions = np.stack([scores[..., span].argmax(-1) for span in choices.spans(sizes)], -1)
-        return actions if space.shape else actions[..., 0], state
+        actions, policy = actions if space.shape else actions[..., 0], self.source._owner.policy
+        return policy.task_actions(actions) if hasattr(policy, "codec") else actions, state

@@ -38,8 +38,8 @@ class SolvedValues:
     guess_units: tuple[float, float] | None = None
 
     @classmethod
-    def fit(cls, steps: Steps, normalizer: Normalizer, bounds: tuple[float, float], centres: int) -> "SolvedValues":
-        solution = solver.solve(*solver.fit_basis(steps, centres))
+    def fit(cls, basis: Basis, steps: Steps, normalizer: Normalizer, bounds: tuple[float, float]) -> "SolvedValues":
+        solution = solver.solve(basis, steps)
         return cls(solution.basis, normalizer.shift, normalizer.factor, *errors.draw_errors(solution, DRAWS), bounds)
 
     @classmethod
@@ -77,7 +77,7 @@ def distinct_steps(critic: Critic, rows: Rows) -> tuple[Steps, Normalizer]:
     """Return the steps with the policy's next actions, from which the search for the best policy starts if Q* is wanted."""
     model = critic.model
     steps, first, normalizer = encoding.distinct_steps(
-        rows, model.gamma, model.observation_space, model.action_space, critic.network
+        rows, model.gamma, model.observation_space, model.policy.action_space, critic.network
     )
     rows = rows.at(first)
     actions, allowed = critic.policy(rows.next_observations, rows.next_masks)[0], None

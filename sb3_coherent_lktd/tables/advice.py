@@ -8,7 +8,7 @@ from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.posterior import summary
 from sb3_coherent_lktd.posterior.lstd import encoding
 from sb3_coherent_lktd.tables.files import Sheet, Table, read_table
-from sb3_coherent_lktd.tables.model import TableModel, stored_actions
+from sb3_coherent_lktd.tables.model import TableModel, predicted_columns
 from sb3_coherent_lktd.tables.schema import Schema
 
 #: A Box action, scaled to [-1, 1], counts as the usual one within this distance.
@@ -37,8 +37,8 @@ def advise(model: TableModel, schema: Schema, observations: np.ndarray, is_whole
     if (estimate := model._intervals.get(critic)) is None:
         raise ValueError("This model was saved without its intervals. Give it the log again, with `add_transitions`.")
     for batch in np.split(observations, range(_CHUNK, len(observations), _CHUNK)) if len(observations) else ():
-        actions = model.predict(batch, deterministic=True)[0].reshape(len(batch), -1)
-        stored = th.as_tensor(stored_actions(model, actions))
+        actions = predicted_columns(model, batch)
+        stored = th.as_tensor(model.policy.stored_actions(actions))
         q = summary.summarize(estimate.draw(critic, critic.ask(batch, [stored])), level)
         with th.no_grad():
             usual = model._usual_actions(model.policy.ensemble.inputs(encoding.on_device(batch, model.device))).cpu()

@@ -8,7 +8,7 @@ from sb3_coherent_lktd.tables.analysis import estimate
 from sb3_coherent_lktd.tables.analysis.crossfit import Analysis
 from sb3_coherent_lktd.tables.analysis.effects import Adjustments, Effects
 from sb3_coherent_lktd.tables.log import Log
-from sb3_coherent_lktd.tables.model import TableModel, stored_actions
+from sb3_coherent_lktd.tables.model import TableModel
 
 #: The updates of the copy that learns the actions
 UPDATES = 500
@@ -41,7 +41,7 @@ def imitate(model: TableModel, copy: TableModel, actions: np.ndarray) -> None:
     :param copy: A new model of the same log.
     """
     copy.policy.load_state_dict(model.policy.state_dict())
-    copy.replay_buffer.actions[: len(actions), 0] = stored_actions(copy, actions)
+    copy.replay_buffer.actions[: len(actions), 0] = copy.policy.stored_actions(actions)
     copy.learn_offline(UPDATES)
     before = {name: tensor.clone() for name, tensor in copy.policy.state_dict().items()}
     copy._clone_behaviour()

@@ -14,7 +14,7 @@ from sb3_coherent_lktd.tables.analysis.crossfit import Analysis
 from sb3_coherent_lktd.tables.analysis.estimate import Interval
 from sb3_coherent_lktd.tables.analysis.features import some
 from sb3_coherent_lktd.tables.log import Log
-from sb3_coherent_lktd.tables.model import TableModel
+from sb3_coherent_lktd.tables.model import TableModel, predicted_columns
 
 #: Most rows that the report describes the policy on, and most that a network is asked about at once
 _ADVISED, _CHUNK = 20_000, 8192
@@ -82,7 +82,7 @@ def improve(build: Callable[[Log], TableModel], log: Log, gamma: float, seed: in
 
     def measure() -> Interval:
         parts = np.split(observations, range(_CHUNK, len(observations), _CHUNK))
-        actions = np.concatenate([model.predict(part, deterministic=True)[0].reshape(len(part), -1) for part in parts])
+        actions = np.concatenate([predicted_columns(model, part) for part in parts])
         return crossfit.measure(found, actions[log.rows], actions[log.next_rows])
 
     say("Training the network that holds the policy and its values")

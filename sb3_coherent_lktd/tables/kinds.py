@@ -6,7 +6,6 @@ import re
 import numpy as np
 import pandas as pd
 
-from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.tables import cells, numbers
 from sb3_coherent_lktd.tables.schema import Column
 
@@ -65,12 +64,14 @@ def actions(table: pd.DataFrame, categorical: set[str]) -> list[Column]:
         name: MAX_CATEGORIES if name in categorical else MAX_WHOLE_CHOICES if is_whole[name] else MAX_CHOICES
         for name in values
     }
-    if not (ranges := [name for name, found in values.items() if len(found) > limits[name]]):
-        listed = {name: [*map(int if is_whole[name] else float, found)] for name, found in values.items()}
-        return [Column(name, listed.get(name) or [*filter(None, _words(table[name]))]) for name in table]
-    if choices := [name for name in table if name in categorical or len(values.get(name, ())) < 3]:
-        raise ValueError(
-            f"The actions {checks.listed(ranges)} are ranges and {checks.listed(choices)} choices, and a policy has one kind. "
-            f"Round the first to {MAX_CHOICES} values or fewer, or make the second observations."
-        )
-    return [Column(name, None, found[[0, -1]].tolist()) for name, found in values.items()]
+    if any(len(found) > limits[name] for name, found in values.items()):
+        # Beside a range, only a few numbers are choices. They may be codes, such as 101, 205 and 309, with nothing between.
+        limits = {name: MAX_CATEGORIES if name in categorical else MAX_CHOICES for name in values}
+    is_range = {name: len(found) > limits[name] for name, found in values.items()}
+    listed = {name: [*map(int if is_whole[name] else float, found)] for name, found in values.items()}
+    return [
+        Column(name, None, values[name][[0, -1]].tolist())
+        if is_range.get(name)
+        else Column(name, listed.get(name) or [*filter(None, _words(table[name]))])
+        for name in table
+    ]

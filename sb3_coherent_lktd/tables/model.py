@@ -29,9 +29,6 @@ class TableModel(Protocol):
     def device(self) -> th.device: ...
 
     @property
-    def _has_box_actions(self) -> bool: ...
-
-    @property
     def _intervals(self) -> Intervals: ...
 
     def predict(self, observation: Any, *, deterministic: bool) -> tuple[np.ndarray, Any]: ...
@@ -51,6 +48,7 @@ class TableModel(Protocol):
         """Make the policy the model of the log's behaviour."""
 
 
-def stored_actions(model: TableModel, actions: np.ndarray) -> np.ndarray:
-    """Return (n, dimensions) actions as a buffer holds them."""
-    return model.policy.scale_action(actions) if model._has_box_actions else actions
+def predicted_columns(model: TableModel, observations: np.ndarray) -> np.ndarray:
+    """Return the deterministic (n, columns) actions, as the schema encodes them."""
+    actions, codec = model.predict(observations, deterministic=True)[0], model.policy.codec
+    return codec.read(actions)[0] if codec else actions.reshape(len(observations), -1)

@@ -136,10 +136,16 @@ class Schema:
 
     @property
     def action_space(self) -> spaces.Space:
-        if self.actions[0].values is None:
+        if self.has_ranges and not all(column.values is None for column in self.actions):
+            return spaces.Dict([(name, _space_of(values, bounds)) for name, values, bounds, *_ in self.actions])
+        if self.has_ranges:
             return spaces.Box(*np.array([column.bounds for column in self.actions], np.float32).T)
         sizes = [len(column.values or ()) for column in self.actions]
         return spaces.Discrete(sizes[0]) if len(sizes) == 1 else spaces.MultiDiscrete(sizes)
+
+    @property
+    def has_ranges(self) -> bool:
+        return any(column.values is None for column in self.actions)
 
     @property
     def lags(self) -> dict[str, int]:
@@ -160,12 +166,16 @@ class Schema:
         return dataclasses.replace(self, observations=observations)
 
     def with_ranges(self) -> "Schema":
-        """Return the schema with each action a range, from its least number to its greatest."""
-        for column in self.actions:
-            if column.has_words:
-                raise ValueError(f"The action `{column.name}` holds words, and a Box has numbers. CoherentDQN takes words.")
+        """Return a schema with a range. If it has none, each action of numbers becomes one, from the least to the greatest."""
+        if self.has_ranges:
+            return self
+        if all(column.has_words for column in self.actions):
+            raise ValueError(
+                f"The action `{self.actions[0].name}` holds words, and a Box has numbers. CoherentDQN takes words."
+            )
         ranges = [
-            Column(name, None, bounds or [min(values or ()), max(values or ())]) for name, values, bounds, *_ in self.actions
+            column if column.has_words else Column(column.name, None, [min(column.values or ()), max(column.values or ())])
+            for column in self.actions
         ]
         return dataclasses.replace(self, actions=ranges)
 
@@ -221,7 +231,7 @@ class Schema:
         found = np.column_stack([column.read(table) for column in self.actions])
         for column, values in zip(self.actions, found.T, strict=True):
             cells.require(table[column.name], ~np.isnan(values), "filled in")
-        return found if self.actions[0].values is None else found.astype(int)
+        return found if self.has_ranges else found.astype(int)
 
     def decode_actions(self, actions: np.ndarray) -> pd.DataFrame:
         pairs = zip(self.actions, actions.reshape(-1, len(self.actions)).T, strict=True)
@@ -247,6 +257,10 @@ class Schema:
                 checks.refuse("the policy's actions", array.shape, f"one for each of {checks.listed(names)}")
             actions = dict(zip(names, array.reshape(-1, len(names)).T, strict=True))
         return self.encode_actions(cells.tidied(pd.DataFrame(actions)))
+
+
+def _space_of(values: Sequence[Any] | None, bounds: Any) -> spaces.Space:
+    return spaces.Discrete(len(values)) if values else spaces.Box(bounds[0], bounds[1], (1,), np.float32)
 
 
 def replaced(table: pd.DataFrame, columns: Mapping[str, Any]) -> pd.DataFrame:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_coherent_lktd.agents.actor import action_slopes
+from sb3_coherent_lktd.agents.actor import values_and_slopes
 from sb3_coherent_lktd.agents.config import DDPGConfig
 from sb3_coherent_lktd.agents.update import update
 from tests.agents.helpers import make_ddpg
@@ -42,7 +42,7 @@ def literal_slopes(critic, states, actions):
 def test_the_slopes_are_those_of_the_members_mean():
     critic, states, actions = make_ddpg(prior_scale=1).critic, th.randn(9, 3), th.rand(9, 2)
     with th.no_grad():
-        found = action_slopes(critic, states, actions) * critic.value_scale
+        found = values_and_slopes(critic, states, actions)[1].sum(0) * critic.value_scale
     th.testing.assert_close(found, literal_slopes(critic, states, actions), atol=1e-4, rtol=1e-3)
 
 

@@ -66,6 +66,11 @@ class Basis:
         gram.diagonal().add_(_JITTER)
         return gram
 
+    def missed_share(self, points: Points) -> float:
+        """Return the share of the prior's variance at some points that no sum of the kernels can follow."""
+        kernels = self.features(points)[:, :-1]
+        return 1 - (kernels * th.linalg.solve(self.precision(), kernels.T).T).sum(1).mean().item()
+
     def state_kernels(self, states: Tensor) -> Tensor:
         return matern(states * self.state_scales, self.state_centres)
 

@@ -15,15 +15,24 @@ class Behaviour:
 
     def __init__(self, decisions: Decisions) -> None:
         self._features, actions = decisions.action_features, decisions.actions
-        targets = actions if self._features.is_range else (actions[:, None] == self._features.common).all(2)
-        self._mean = targets.mean(0)
-        self._coefficients = ridge(decisions.states, targets - self._mean, 1.0)
-        #: For ranges, the standard deviation of the logged actions around the usual ones
-        self.scatter = (targets - self._mean - decisions.states @ self._coefficients).std(0)
+        taken, numbers, states = self._features.combinations(actions), actions[:, self._features.is_range], decisions.states
+        self._shares = taken.mean(0)
+        self._choosing = ridge(states, taken - self._shares, 1.0)
+        # Each combination of choices has its own level of the numbers.
+        self._levels = taken.T @ numbers / taken.sum(0)[:, None]
+        offsets = numbers - self._levels[taken.argmax(1)]
+        self._slopes = ridge(states, offsets, 1.0)
+        #: The standard deviation of the logged numbers around the usual ones
+        self.scatter = (offsets - states @ self._slopes).std(0)
 
     def usual(self, states: np.ndarray) -> np.ndarray:
-        found, features = self._mean + states @ self._coefficients, self._features
-        return found.clip(features.low, features.high) if features.is_range else features.common[found.argmax(1)]
+        return self.given(states, (self._shares + states @ self._choosing).argmax(1))
+
+    def given(self, states: np.ndarray, combination: np.ndarray | int, offset: np.ndarray | float = 0.0) -> np.ndarray:
+        """Return the actions with some of the common combinations, and with numbers so many scatters from the usual ones."""
+        features = self._features
+        numbers = (self._levels[combination] + states @ self._slopes).clip(features.low, features.high)
+        return features.joined(numbers + offset * self.scatter, features.common[combination])
 
 
 def unseen_share(decisions: Decisions, actions: np.ndarray, weights: np.ndarray | None = None) -> float:
@@ -36,12 +45,15 @@ def unseen_share(decisions: Decisions, actions: np.ndarray, weights: np.ndarray 
     known, chances = some(places), None if weights is None else weights.clip(0) / weights.clip(0).sum()
     asked = np.random.default_rng(0).choice(places, _QUERIES, p=chances)
     points = decisions.state_features.present(decisions.states)
-    count = min(max(NEIGHBOURS, 0 if features.is_range else 8 * len(features.common)), max(len(known) // 4, 10), len(known))
+    count = min(max(NEIGHBOURS, 8 * len(features.common)), max(len(known) // 4, 10), len(known))
     distances = distance.cdist(points[asked], points[known], "sqeuclidean")
     is_near = distances <= np.partition(distances, count - 1)[:, count - 1, None]
-    logged, chosen = decisions.actions[known], actions[:, asked]
-    if not features.is_range:
-        return 1 - float(np.mean([((draw[:, None] == logged).all(2) & is_near).any(1) for draw in chosen]))
-    slack = 0.01 * (features.high - features.low)
-    low, high = (np.array([extreme(logged[near], 0) for near in is_near]) for extreme in (np.min, np.max))
-    return float(((chosen < low - slack) | (chosen > high + slack)).any(2).mean())
+    logged, slack, found = decisions.actions[known], 0.01 * (features.high - features.low), []
+    for draw in actions[:, asked]:
+        is_alike = (draw[:, None, ~features.is_range] == logged[:, ~features.is_range]).all(2) & is_near
+        is_seen = is_alike.any(1)
+        for column, margin in zip(np.flatnonzero(features.is_range), slack, strict=True):
+            gaps = logged[:, column] - draw[:, None, column]
+            is_seen &= (is_alike & (gaps <= margin)).any(1) & (is_alike & (gaps >= -margin)).any(1)
+        found.append(is_seen)
+    return 1 - float(np.mean(found))

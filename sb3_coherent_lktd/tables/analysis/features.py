@@ -140,15 +140,15 @@ class ActionFeatures:
     """
 
     def __init__(self, schema: Schema, actions: np.ndarray) -> None:
-        self.is_range = schema.actions[0].values is None
-        self.low, self.high = actions.min(0), actions.max(0)
-        distinct, counts = np.unique(actions, axis=0, return_counts=True)
-        #: The commonest of the logged actions
+        #: Which columns are ranges
+        self.is_range = np.array([column.values is None for column in schema.actions])
+        numbers, chosen = actions[:, self.is_range], actions[:, ~self.is_range].astype(int)
+        self.low, self.high = numbers.min(0), numbers.max(0)
+        distinct, counts = np.unique(chosen, axis=0, return_counts=True)
+        #: The commonest of the logged combinations of choices. With no choices there is one, which is empty.
         self.common = distinct[np.argsort(-counts, kind="stable")[:MAX_CHOICES]]
         self._is_joint = len(distinct) <= MAX_CHOICES // 3
-        self._options = [
-            np.argsort(-np.bincount(part), kind="stable")[:MAX_CHOICES] for part in actions.T if not self.is_range
-        ]
+        self._options = [np.argsort(-np.bincount(part), kind="stable")[:MAX_CHOICES] for part in chosen.T]
         self._means = np.zeros(1)
         self._means = self(actions).mean(0)
 
@@ -157,21 +157,35 @@ class ActionFeatures:
         return len(self._means)
 
     def __call__(self, actions: np.ndarray) -> np.ndarray:
-        if self.is_range:
-            # A polynomial says nothing beyond the logged range, so it is held level there.
-            x = (
-                2 * (actions.clip(self.low, self.high) - self.low) / np.where(self.high > self.low, self.high - self.low, 1)
-                - 1
-            )
-            first, second = np.triu_indices(x.shape[1], 1)
-            found = np.hstack([x, x**2, x**3, (x[:, first] * x[:, second])[:, :MAX_CHOICES]])
-        elif self._is_joint:
-            found = (actions[:, None] == self.common).all(2)
-            if len(self.common) > 1:  # Helmert's contrasts need one feature less than flags, and treat all choices alike.
-                found = found @ linalg.helmert(len(self.common)).T
-        else:
-            found = np.hstack([part[:, None] == options for part, options in zip(actions.T, self._options, strict=True)])
-        return found - self._means
+        numbers, chosen = actions[:, self.is_range], actions[:, ~self.is_range]
+        parts = [self._polynomial(numbers)] if numbers.shape[1] else []
+        parts += [self._flags(chosen)] if chosen.shape[1] else []
+        if len(parts) == 2:  # Each choice may have its own best numbers.
+            parts.append(products(parts[0][:, : 2 * numbers.shape[1]], parts[1])[:, :MAX_CHOICES])
+        return np.hstack(parts) - self._means
+
+    def combinations(self, actions: np.ndarray) -> np.ndarray:
+        """Return (n, common combinations), true at each action's own."""
+        return (actions[:, None, ~self.is_range] == self.common).all(2)
+
+    def joined(self, numbers: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        """Return the actions with (n, ranges) numbers, and one combination of choices or one for each."""
+        actions = np.empty((len(numbers), len(self.is_range)), float if self.is_range.any() else int)
+        actions[:, self.is_range], actions[:, ~self.is_range] = numbers.clip(self.low, self.high), chosen
+        return actions
+
+    def _polynomial(self, numbers: np.ndarray) -> np.ndarray:
+        # A polynomial says nothing beyond the logged range, so it is held level there.
+        x = 2 * (numbers.clip(self.low, self.high) - self.low) / np.where(self.high > self.low, self.high - self.low, 1) - 1
+        first, second = np.triu_indices(x.shape[1], 1)
+        return np.hstack([x, x**2, x**3, (x[:, first] * x[:, second])[:, :MAX_CHOICES]])
+
+    def _flags(self, chosen: np.ndarray) -> np.ndarray:
+        if not self._is_joint:
+            return np.hstack([part[:, None] == options for part, options in zip(chosen.T, self._options, strict=True)])
+        found = (chosen[:, None] == self.common).all(2)
+        # Helmert's contrasts need one feature less than flags, and treat all choices alike.
+        return found @ linalg.helmert(len(self.common)).T if len(self.common) > 1 else found
 
 
 def products(actions: np.ndarray, contexts: np.ndarray) -> np.ndarray:

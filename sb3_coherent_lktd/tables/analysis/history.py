@@ -97,7 +97,7 @@ def _candidates(log: Log, decisions: Decisions) -> Iterator[tuple[list[Cell], np
 def _action_features(column: Column, values: np.ndarray) -> np.ndarray:
     """Return the centred flags of the commonest options, or one column for an amount."""
     if column.values and (column.has_words or len(column.values) <= _OPTIONS):
-        features = values[:, None] == np.argsort(-np.bincount(values))[: min(len(column.values) - 1, _OPTIONS)]
+        features = values[:, None] == np.argsort(-np.bincount(values.astype(int)))[: min(len(column.values) - 1, _OPTIONS)]
     else:
         features = values[:, None] / (values.std() or 1)
     return features - features.mean(0)

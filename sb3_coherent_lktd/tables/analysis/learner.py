@@ -1,6 +1,7 @@
 """Least-squares policy iteration that leaves the log's usual action only for a lead that is clear."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -36,21 +37,18 @@ class Rule:
     def _choose(self, states: np.ndarray) -> np.ndarray:
         usual, slopes = self.behaviour.usual(states), np.tensordot(states[:, : len(self.coefficients)], self.coefficients, 1)
         best, bound, origin = usual, np.zeros(len(states)), self.features(usual)
-        for actions in self._alternatives(usual):
+        for actions in self._alternatives(states):
             leads = ((self.features(actions) - origin)[:, None] @ slopes)[:, 0]
             lower = leads[:, 0] - CAUTION * np.sqrt(np.einsum("ij,ij->i", leads[:, 1:], leads[:, 1:]) / _DRAWS)
             best, bound = np.where((lower > bound)[:, None], actions, best), np.maximum(lower, bound)
         return best
 
-    def _alternatives(self, usual: np.ndarray) -> Iterator[np.ndarray]:
-        if not self.features.is_range:
-            yield from self.features.common[:, None]
-            return
-        size = usual.shape[1]
-        points = qmc.Halton(size, scramble=False).random(_OFFSETS * min(size, 4) + 1)[1:]
-        for offset in special.ndtri(points) * REACH / 1.5:
-            offset /= max(np.linalg.norm(offset) / REACH, 1)
-            yield (usual + offset * self.behaviour.scatter).clip(self.features.low, self.features.high)
+    def _alternatives(self, states: np.ndarray) -> Iterator[np.ndarray]:
+        size, offsets = int(self.features.is_range.sum()), [0.0] * (not self.features.is_range.all())
+        points = qmc.Halton(size, scramble=False).random(_OFFSETS * min(size, 4) + 1)[1:] if size else np.zeros(0)
+        offsets += [offset / max(np.linalg.norm(offset) / REACH, 1) for offset in special.ndtri(points) * REACH / 1.5]
+        for combination, offset in itertools.product(range(len(self.features.common)), offsets):
+            yield self.behaviour.given(states, combination, offset)
 
 
 def learn(equation: Equation) -> Rule:

@@ -1,0 +1,114 @@
+"""How each agent acts near a teacher, and how it explores around that."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor
+
+from sb3_coherent_lktd.agents import cloning
+from sb3_coherent_lktd.agents.anchor import Anchor
+from sb3_coherent_lktd.agents.config import TakeoverConfig
+from sb3_coherent_lktd.agents.ddpg_policies import CoherentDDPGPolicy
+from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNPolicy
+from sb3_coherent_lktd.agents.members import spread
+
+#: The steps in which the actor learns to imitate a controller
+IMITATION_STEPS = 1000
+
+
+def trial_chance(config: TakeoverConfig, updates: float) -> float:
+    """Return the share of the steps that try another choice. It grows as the critics learn which are worth a trial."""
+    return min(config.first_trials * 2 ** min(updates / config.trials_doubling, 99), config.most_trials)
+
+
+def _is_clear(leads: Tensor, policy: Any) -> Tensor:
+    """From the (members, n, ...) leads of some choices over the teacher's to whether the members agree on a gain."""
+    return leads.mean(0) > policy.config.takeover_lead * spread(leads)
+
+
+def follow_choices(
+    policy: CoherentDQNPolicy, observations: PyTorchObs, taught: Tensor | None, masks: Tensor | None, may_leave: bool
+) -> Tensor:
+    """Return the teacher's (n, dimensions) options, except where another's lead is clear. With none it is the safe policy."""
+    network, encoding = policy.q_net, policy.q_net.encoding
+    values = network.member_values(observations)
+    allowed = th.ones_like(values[0], dtype=th.bool) if masks is None else masks
+    if taught is None:
+        scores = values.mean(0) if network.behaviour is None else network(observations, as_advice=True)
+        taught = encoding.best(scores.masked_fill(~allowed, -th.inf))
+    best = encoding.best(values.mean(0).masked_fill(~allowed, -th.inf))
+    grouped = encoding.grouped(values)
+    ours, theirs = (grouped.gather(3, part.expand(len(values), -1, -1).unsqueeze(3))[..., 0] for part in (best, taught))
+    is_forbidden = encoding.grouped(allowed.float()).gather(2, taught.unsqueeze(2))[..., 0] == 0
+    return th.where(is_forbidden | (may_leave & _is_clear(ours - theirs, policy)), best, taught)
+
+
+def follow_numbers(
+    policy: CoherentDDPGPolicy, observations: PyTorchObs, taught: Tensor | None, masks: Tensor | None
+) -> Tensor:
+    """Return the teacher's flat actions, moved as the actor has moved from its anchor. With none it is that anchor.
+
+    So whatever the anchor has failed to imitate is kept, until the actor has gone far from it.
+    """
+    head, critic, anchor = policy.actor.head, policy.critic, policy.actor_learner.anchor
+    assert anchor is not None
+    states = critic.inputs(observations)
+    outputs, anchored = policy.actor.network(states)[0], anchor.network(states)[0]
+    numbers, chosen = head.split(head(anchored, masks) if taught is None else taught)
+    own, imitated = (head.before_tanh(part, chosen).tanh() for part in (outputs, anchored))
+    kept = max(1 - anchor.progress.distance / policy.config.free_distance, 0)
+    # Where the anchor has missed the teacher's choice, it has not held the actor's numbers for that choice either.
+    is_held = (head.best(head.scores(anchored), masks) == chosen).all(1, keepdim=True)
+    actions = head.join(th.where(is_held, own + kept * (numbers - imitated), numbers).clamp(-1, 1), chosen)
+    if not head.sizes:
+        return actions
+    others = head(outputs, masks)
+    ours, theirs = (critic.outputs(critic.encoding.encode(states, part)[0]) for part in (others, actions))
+    leaves = _is_clear(ours - theirs, policy) & (head.split(others)[1] != chosen).any(1, keepdim=True)
+    leaves &= not anchor.is_settling
+    return th.where(leaves if masks is None else leaves | ((chosen > 0) & ~masks).any(1, keepdim=True), others, actions)
+
+
+@th.no_grad()
+def perturb_numbers(
+    policy: CoherentDDPGPolicy, observations: PyTorchObs, actions: np.ndarray, lasting: np.ndarray, masks: np.ndarray | None
+) -> np.ndarray:
+    """Add noise that is as large as the distance from the teacher, and sometimes take other options with their own numbers.
+
+    :param lasting: (n, numbers or more), standard normal noise that lasts over some steps.
+    """
+    head, config, anchor = policy.actor.head, policy.config, policy.actor_learner.anchor
+    assert anchor is not None
+    numbers, chosen = head.split(th.as_tensor(actions, device=policy.device))
+    if (
+        head.sizes
+        and (tries := np.random.random_sample((len(actions), 1)) < trial_chance(config, anchor.progress.updates)).any()
+    ):
+        drawn = head.best(th.rand_like(chosen) - chosen, None if masks is None else th.tensor(masks, device=policy.device) > 0)
+        own = head.before_tanh(policy.actor.network(policy.critic.inputs(observations))[0], drawn).tanh()
+        own += config.calm_noise * th.randn_like(own)
+        numbers, chosen = (
+            th.where(th.tensor(tries, device=policy.device), *pair) for pair in ((own, numbers), (drawn, chosen))
+        )
+    shares = math.sqrt(config.lasting_share), math.sqrt(1 - config.lasting_share)
+    noise = shares[0] * lasting[:, : head.numbers] + shares[1] * np.random.standard_normal(numbers.shape)
+    std = max(min(anchor.progress.distance, config.calm_noise), config.least_noise)
+    return head.join((numbers + std * th.as_tensor(noise).to(numbers)).clamp(-1, 1), chosen).cpu().numpy()
+
+
+def set_anchor(policy: CoherentDDPGPolicy) -> None:
+    """Take the actor as it is for the teacher's."""
+    policy.actor_learner.restart(policy.actor)
+    policy.actor_learner.anchor = policy.actor_learner.anchor or Anchor(policy.actor.network, policy.config)
+    policy.actor_learner.anchor.network.load_state_dict(policy.actor.network.state_dict())
+
+
+def imitate(policy: CoherentDDPGPolicy, observations: PyTorchObs, actions: Tensor) -> None:
+    """Fit the actor to a controller's flat actions, and anchor it there."""
+    with th.no_grad():
+        states = policy.critic.inputs(observations)
+    cloning.fit(policy.actor.network, states, actions, policy.actor.head.imitation_loss, IMITATION_STEPS, policy.config)
+    set_anchor(policy)

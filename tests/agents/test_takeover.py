@@ -1,0 +1,106 @@
+"""Starting from a controller, or from a log."""
+
+import threading
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_coherent_lktd import CoherentDDPG, CoherentDQN
+from studies.known_tasks import Thermostat
+from tests.agents.helpers import Masked
+from tests.agents.test_structured_actions import OBSERVATIONS, SPACES, Strict, WithMasks, columns
+from tests.helpers import ToyEnv, saved
+
+QUICK = {"learning_starts": 30, "batch_size": 32, "seed": 0, "policy_kwargs": {"net_arch": [16]}}
+RULES = {
+    "box": (CoherentDDPG, spaces.Box(0, 4, (2,)), lambda state: np.float32([4 * (state[0] > 0), 2 + state[1]])),
+    "integers": (CoherentDDPG, SPACES["integers"], lambda state: np.array([[70, 3 * (state[0] > 0)]])),
+    "dict": (CoherentDDPG, SPACES["dict"], lambda state: {"burner": 2 + (state[0] > 0), "level": [20 + 9 * state[1]]}),
+    "discrete": (CoherentDQN, spaces.Discrete(3), lambda state: 2 * int(state[0] > 0)),
+    "choices": (CoherentDQN, SPACES["choices"], lambda state: {"a": 1, "b": state[:2] > 0}),
+}
+
+
+@pytest.mark.parametrize(("cls", "space", "rule"), RULES.values(), ids=RULES)
+def test_it_acts_as_the_controller_from_the_first_step_and_after_loading(cls, space, rule):
+    model = cls.from_controller(rule, env := Strict(action_space=space), **QUICK)
+    expected = columns(space, [*map(rule, OBSERVATIONS)])
+    assert space.contains(model.predict(OBSERVATIONS[0], deterministic=True)[0])
+    np.testing.assert_allclose(columns(space, model.predict(OBSERVATIONS, deterministic=True)[0]), expected, atol=1e-4)
+    taken, seen = columns(space, model.learn(100) and env.actions), model.replay_buffer.observations[:100, 0]
+    misses = np.abs(taken - columns(space, [*map(rule, seen)])) / np.ptp(
+        columns(space, [space.sample() for _ in range(99)]), 0
+    )
+    assert misses.mean() < 0.08
+    for each in model, cls.load(saved(model)):
+        np.testing.assert_allclose(columns(space, each.predict(OBSERVATIONS, deterministic=True)[0]), expected, atol=0.05)
+
+
+def test_a_model_is_a_controller_and_keeps_its_own_normalization():
+    teacher = PPO("MlpPolicy", normalized := VecNormalize(make_vec_env("Pendulum-v1", seed=0)), n_steps=64, seed=0).learn(64)
+    model = CoherentDDPG.from_controller(teacher, "Pendulum-v1", **QUICK).learn(20)
+    expected = teacher.predict(normalized.normalize_obs(OBSERVATIONS), deterministic=True)[0]
+    for each in model, CoherentDDPG.load(saved(model)):
+        np.testing.assert_allclose(each.predict(OBSERVATIONS)[0], expected, atol=1e-5)
+
+
+def test_the_controller_sees_observations_as_the_environment_gives_them():
+    seen, env = [], VecNormalize(make_vec_env(lambda: ToyEnv(spaces.Box(100, 101, (3,))), 2))
+    CoherentDDPG.from_controller(lambda state: seen.append(state) or [9, -9], env, **QUICK).learn(40)
+    assert 99.9 < np.min(seen) < np.max(seen) < 101.1
+    images = ToyEnv(spaces.Box(0, 255, (36, 40, 3), np.uint8), spaces.Discrete(2))
+    CoherentDQN.from_controller(lambda image: seen.append(image) or 1, images, buffer_size=10).learn(2)
+    assert seen[-1].shape == (36, 40, 3)
+
+
+@pytest.mark.parametrize(
+    ("cls", "env", "action"),
+    [(CoherentDQN, Masked(), 2), (CoherentDDPG, WithMasks(action_space=SPACES["dict"]), {"burner": 2, "level": [9]})],
+)
+def test_a_forbidden_choice_of_the_controllers_is_not_taken(cls, env, action):
+    assert cls.from_controller(lambda _: action, env, **QUICK).learn(80).num_timesteps == 80  # The environments assert it.
+
+
+@pytest.mark.parametrize("from_log", [False, True])
+def test_it_holds_a_weak_controllers_return_and_then_improves(from_log):
+    env, states, config = Thermostat(), np.linspace(-1, 1, 9)[:, None], {"settling_updates": 200, "distance_rate": 0.01}
+    arguments = {"gamma": 0.8, "seed": 0, "config": config}
+    if from_log:
+        log = env.log(1000, 0, lambda rng, x: rng.normal(-0.2 * x, 0.05).clip(-1, 1))
+        model = CoherentDDPG.from_transitions(log, action_space=env.action_space, **arguments).learn_offline(300)
+        model.set_env(env)
+    else:
+        model = CoherentDDPG.from_controller(lambda x: -0.2 * x, env, learning_starts=300, **arguments)
+    buffer = model.learn(400).replay_buffer
+    last = slice(buffer.pos - 400, buffer.pos)
+    assert np.std(buffer.actions[last] + 0.2 * buffer.observations[last]) < 0.1
+    slope = np.polyfit(states[:, 0], model.learn(1600, reset_num_timesteps=False).predict(states)[0][:, 0], 1)[0]
+    assert slope < -0.4
+
+
+def test_a_choice_is_left_where_another_is_clearly_better():
+    config = {"settling_updates": 100, "first_trials": 0.3}
+    model = CoherentDQN.from_controller(lambda _: 0, Masked(), gamma=0.5, learning_starts=100, config=config, seed=0)
+    assert model.learn(400).predict(0, deterministic=True)[0] == 0
+    assert model.learn(800, reset_num_timesteps=False).predict(0, deterministic=True)[0] == 2
+
+
+def test_a_controller_that_cannot_be_pickled_does_not_stop_a_save():
+    lock = threading.Lock()
+    model = CoherentDDPG.from_controller(lambda _: lock and [0.5, 0], ToyEnv(), **QUICK).learn(40)
+    with pytest.warns(UserWarning, match="without its controller"):
+        loaded = CoherentDDPG.load(saved(model))
+    np.testing.assert_allclose(loaded.predict(OBSERVATIONS)[0], [[0.5, 0]] * 6, atol=0.15)
+
+
+@pytest.mark.parametrize(
+    ("controller", "message"), [(3, "`controller`"), (lambda _: [0, 0, 0], "controller's"), (lambda _: 7, "row 0")]
+)
+def test_a_wrong_controller_is_named(controller, message):
+    with pytest.raises(ValueError, match=message):
+        CoherentDQN.from_controller(controller, gym.make("CartPole-v1")).learn(1)
