@@ -20,6 +20,8 @@ nav:
       - docs/exploration.md
       - docs/lktd.md
       - docs/uncertainty.md
+      - docs/actions.md
+      - docs/takeover.md
       - docs/tables.md
       - docs/table_analysis.md
       - docs/offline.md

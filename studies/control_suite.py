@@ -28,7 +28,7 @@ DEVELOPMENT = {
     "reacher-hard": (806, 919, 889),
     "walker-walk": (891, 962, 963),
 }
-#: The suite's other easy and medium tasks. They are kept for one run of the final defaults, so do not tune on them.
+#: The suite's other easy and medium tasks. They were first run with the final defaults, so do not tune on them.
 HELD_BACK = {
     "ball_in_cup-catch": (965, 965, 977),
     "cartpole-balance": (993, 1000, 995),
@@ -41,7 +41,7 @@ HELD_BACK = {
     "walker-run": (479, 680, 672),
     "walker-stand": (956, 967, 977),
 }
-TASKS, SEEDS = DEVELOPMENT, [801]
+TASKS, SEEDS = DEVELOPMENT | HELD_BACK, [801]
 #: An action is held for two frames. For each number of steps, the episodes of its evaluation.
 EPISODES = {25_000: 2, 50_000: 10}
 
@@ -59,7 +59,9 @@ def returns(study: Measurement) -> pd.DataFrame:
 
 def report(study: Measurement) -> str:
     rows = returns(study)
-    rows.loc["Mean"] = rows.mean()
+    groups = {"Mean of the development tasks": DEVELOPMENT, "Mean of the held-back tasks": HELD_BACK, "Mean of all": TASKS}
+    for name, tasks in groups.items():
+        rows.loc[name] = rows.loc[[*tasks]].mean()
     return (
         "# DeepMind Control\n\nFrom `python -m studies.control_suite`: the mean return of ten episodes after 100,000 frames, "
         f"with the seeds {SEEDS}. The peers' returns are published ones, and were not run here.\n\n{table(rows.round())}\n"
@@ -69,7 +71,7 @@ def report(study: Measurement) -> str:
 def picture(study: Measurement) -> Figure:
     rows = returns(study).sort_values("Ours")
     rows = pd.concat([rows.mean().rename("Mean").to_frame().T, rows])
-    figure = Figure((8, 4.2), layout="constrained")
+    figure = Figure((8, 6), layout="constrained")
     ax = figure.subplots()
     ax.barh(rows.index, rows["Ours"], color=["C0"] + ["#9ecae1"] * (len(rows) - 1))
     for peer, marker, color in zip(PEERS, "s^o", ("C2", "C4", "C3"), strict=True):

@@ -80,9 +80,9 @@ def report(study: Measurement) -> str:
     )
     return (
         f"# Taking over\n\nFrom `python -m studies.takeover`, with the seeds {SEEDS}. A run has {STEPS:,} steps, or "
-        f"{FIRST_STEPS:,} after a log, and is evaluated on {EPISODES} episodes every {INTERVAL:,}. The first three columns are on "
-        "a scale on which random actions have 0 and the controller 1. The lowest evaluation is that of any seed, and the rest "
-        f"are means. The first training episodes are those of {FIRST_STEPS:,} steps.\n\n{table(summary)}\n"
+        f"{FIRST_STEPS:,} after a log, and is evaluated on {EPISODES} episodes every {INTERVAL:,}. The first three "
+        "columns are on a scale on which random actions have 0 and the controller 1. The lowest evaluation is that of any "
+        f"seed, and the rest are means. The first training episodes are those of {FIRST_STEPS:,} steps.\n\n{table(summary)}\n"
     )
 
 

@@ -90,7 +90,7 @@ class ActorLearner(nn.Module):
         return self.head(self.target(states)[0], masks)
 
     @th.no_grad()
-    def update(self, critic: Members, states: Tensor, masks: Tensor | None, updates: int) -> None:
+    def update(self, critic: Members, states: Tensor, updates: int, masks: Tensor | None = None) -> None:
         """Move the actions at some of (n, features) states up the critic's slope, after so many earlier updates.
 
         :param masks: (n, options), true for those that are allowed.
@@ -101,7 +101,7 @@ class ActorLearner(nn.Module):
                 return
         config, stride = self.config, max(len(states) // self.config.actor_rows, 1)
         if self.head.sizes:  # Each state takes two rows: one for the actor's own choices, and one for others.
-            states, masks = (part if part is None else th.cat([part[:: 2 * stride]] * 2) for part in (states, masks))
+            states, masks = states[:: 2 * stride].repeat(2, 1), None if masks is None else masks[:: 2 * stride].repeat(2, 1)
         else:
             states = states[::stride]
         trace = self.moving.trace(states)

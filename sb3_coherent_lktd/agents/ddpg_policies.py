@@ -48,15 +48,15 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
         return self.critic
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> AveragedActor:
-        arguments = self._update_features_extractor(self.actor_kwargs, features_extractor)
-        return AveragedActor(**arguments).to(self.device)
+        return AveragedActor(**self._update_features_extractor(self.actor_kwargs, features_extractor)).to(self.device)
 
     def make_critic(self, features_extractor: BaseFeaturesExtractor | None = None) -> EnsembleCritic:  # type: ignore[override]
         arguments = self._update_features_extractor(self.critic_kwargs, features_extractor)
         return EnsembleCritic(**arguments, settings=self.settings, config=self.config).to(self.device)
 
     def _build(self, lr_schedule: Schedule) -> None:
-        self.actor_kwargs["task_action_space"] = self.task_action_space
+        if self.codec:
+            self.actor_kwargs["task_action_space"] = self.task_action_space
         self.critic = self.critic_target = self.make_critic()  # type: ignore[assignment]
         self.actor = self.actor_target = self.make_actor(self.critic.features_extractor)
         for name, network, cls in ("make_critic", self.critic, EnsembleCritic), ("make_actor", self.actor, AveragedActor):

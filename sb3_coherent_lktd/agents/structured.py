@@ -17,7 +17,8 @@ class AnyActions(OffPolicyAlgorithm):
     """It comes after the SB3 algorithm in a class's bases, and lifts that one's limit on the kind of action space."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"supported_action_spaces": None})
+        kwargs["supported_action_spaces"] = None
+        super().__init__(*args, **kwargs)
 
 
 class StructuredActions(MaskedAlgorithm):

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import cloudpickle
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -12,6 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.save_util import data_to_json
 from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs
 from stable_baselines3.common.vec_env import VecTransposeImage, is_vecenv_wrapped
 from torch import Tensor
@@ -50,7 +50,7 @@ class Takeover(StructuredActions):
         policy = (
             "MultiInputPolicy" if isinstance(space, spaces.Dict) else "CnnPolicy" if is_image_space(space) else "MlpPolicy"
         )
-        model = cls(**{"policy": policy, "env": env} | kwargs)
+        model = cls(kwargs.pop("policy", policy), env, **kwargs)
         teacher.channels_last = is_vecenv_wrapped(env, VecTransposeImage)
         model.teacher = teacher
         model._begin_takeover()
@@ -109,7 +109,7 @@ class Takeover(StructuredActions):
 
     def _values_to_save(self) -> dict[str, Any]:
         try:
-            cloudpickle.dumps(self.teacher)
+            data_to_json({"teacher": self.teacher})
         except Exception as error:  # The weights matter more, and a user's function may hold anything.
             warnings.warn(
                 f"The model is saved without its controller, which cannot be pickled: {error!r}. Once loaded it acts by its "

@@ -67,7 +67,8 @@ def update(trainer: Trainer, batch: Batch, max_grad_norm: float) -> Record:
 
     # An actor takes the same step, up the slope of the averaged members' mean.
     if actor is not None:
-        actor.update(critic, *_actor_states(batch, encoded), learner.updates)
+        states, masks = _actor_states(batch, encoded)
+        actor.update(critic, states, learner.updates, masks)
 
     # The averages follow the moving weights.
     learner.average(critic, error)

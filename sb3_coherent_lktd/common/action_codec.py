@@ -46,6 +46,7 @@ def _leaves(space: spaces.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[t
 
 def _limits(space: Any) -> np.ndarray:
     """Return (columns, 4): the least and the greatest value, whether it is a choice, and whether it is whole."""
+    parts: tuple[Any, ...]
     if isinstance(space, spaces.Box) and space.is_bounded() and (space.low < space.high).all():
         parts = space.low, space.high, False, np.dtype(space.dtype).kind != "f"
     elif isinstance(space, spaces.MultiBinary):

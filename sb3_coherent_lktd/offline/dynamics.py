@@ -86,7 +86,7 @@ class Regressor(nn.Module):
     @th.enable_grad()
     def _fit(self, inputs: Tensor, numbers: Tensor, choices: Tensor, held_out: Tensor) -> None:
         """Each member ends with the weights that did best on its held-out rows."""
-        weights = [*self.parameters()]
+        weights: list[Tensor] = [*self.parameters()]
         optimizer, best = th.optim.Adam(weights, betas=(0.9, 0.99), fused=True), th.full((MEMBERS,), th.inf)
         kept, steps = [weight.detach().clone() for weight in weights], min(STEPS, PASSES * len(inputs) // BATCH)
         for step in range(steps + 1):

@@ -74,9 +74,8 @@ def check_intervals(model: Any, env: GymEnv, n_episodes: int = 20, level: float 
     q = model.predict_q(visits.observations, level=level, **{} if visits.masks is None else {"action_masks": visits.masks})
     # With choices alone there is a value for each option. Those of the first choice hold the policy's other choices.
     taken: Any = ... if np.ndim(q.mean) == 1 else (np.arange(len(visits.returns)), visits.actions[:, 0].astype(int))
-    return compare(
-        visits, owner.observation_space, *(np.asarray(part, float)[taken] for part in (q.mean, q.lower, q.upper)), level
-    )
+    mean, lower, upper = (np.asarray(part, float)[taken] for part in (q.mean, q.lower, q.upper))
+    return compare(visits, owner.observation_space, mean, lower, upper, level)
 
 
 def compare(visits: Visits, space: Any, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray, level: float) -> IntervalCheck:

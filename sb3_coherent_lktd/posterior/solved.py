@@ -44,7 +44,7 @@ class SolvedValues:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "SolvedValues":
-        return cls(**state | {"basis": Basis(**state["basis"])})
+        return dataclasses.replace(cls(**state), basis=Basis(**state["basis"]))
 
     def depends_on_networks(self, critic: Critic) -> bool:
         has_guess = len(self.weights) > len(self.basis) + 1

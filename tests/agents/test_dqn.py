@@ -251,3 +251,9 @@ def test_a_warm_start_through_the_q_network_lasts():
     fresh.q_net.load_state_dict(trained.q_net.state_dict())
     assert fresh.learn(21)._n_updates == 1
     np.testing.assert_allclose(*(model._q_samples(observations).mean(0) for model in (fresh, trained)), rtol=0.2)
+
+
+def test_optimism_is_not_centred_where_episodes_end():
+    """As a cost for each step it would teach the agent to end them."""
+    endless, ending = make().learn(60), make(gym.make("CartPole-v1")).learn(200)
+    assert [model._trainer().rule(model._sample_batch(8)).centring for model in (endless, ending)] == [1, 0]

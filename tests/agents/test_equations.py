@@ -99,6 +99,14 @@ def test_an_update_steps_each_member_on_its_own_rows_and_targets(offline):
         without_prior = [network.q_net(network.inputs(item.observations)).numpy() for item in outcomes]
         chances = [network.behaviour.logits(network.inputs(item.observations))[0].softmax(1).numpy() for item in outcomes]
         values = (before(inputs) + network.prior_size * network.prior(inputs)).numpy() + offset / unit
+    optimism = []
+    for member in range(4):
+        allowed, learned = np.where(outcomes[member % 2].masks, 0, -np.inf), without_prior[member % 2]
+        plain = learned[member, range(10), (learned[(member + 1) % 4] + allowed).argmax(1)] + offset / unit
+        excess = (following[member % 2][member] + allowed).max(1) - plain
+        optimism += [excess[row] for row in sorted(range(10), key=lambda row: not learner.halves[7 * row, member])[:5]]
+    centring = round((0.01 / (1 - moments.discount)) ** 8, 2) * (not offline)
+    assert offline or 0.1 < centring < 1
     for member in range(4):
         rows = [row for row in range(10) if learner.halves[7 * row, member]][:5]
         outcome, every, errors = outcomes[member % 2], following[member % 2], []
@@ -110,7 +118,9 @@ def test_an_update_steps_each_member_on_its_own_rows_and_targets(offline):
             scores = scores - caution * rarity * (every - (chance * every).sum(2, keepdims=True)).std(0, ddof=1)
         for row in rows:
             best = max(np.flatnonzero(outcome.masks[row]), key=lambda action: scores[row, action])
-            target = outcome.rewards[row] / unit + outcome.discounts[row] * every[member, row, best]
+            target = outcome.rewards[row] / unit + outcome.discounts[row] * (
+                every[member, row, best] - centring * np.mean(optimism)
+            )
             errors.append(target - values[member, row, batch.actions[row, 0]])
         own = [[part[member] for part in layer] for layer in before.layers()]
         steps = dense_step(

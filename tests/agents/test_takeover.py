@@ -68,7 +68,7 @@ def test_a_forbidden_choice_of_the_controllers_is_not_taken(cls, env, action):
 
 @pytest.mark.parametrize("from_log", [False, True])
 def test_it_holds_a_weak_controllers_return_and_then_improves(from_log):
-    env, states, config = Thermostat(), np.linspace(-1, 1, 9)[:, None], {"settling_updates": 200, "distance_rate": 0.01}
+    env, states, config = Thermostat(), np.linspace(-1, 1, 9)[:, None], {"settling_updates": 200, "radius_steps": 300}
     arguments = {"gamma": 0.8, "seed": 0, "config": config}
     if from_log:
         log = env.log(1000, 0, lambda rng, x: rng.normal(-0.2 * x, 0.05).clip(-1, 1))

@@ -32,7 +32,7 @@ def test_returns_stop_at_an_episodes_end_and_at_the_newest_step(steps):
 
 def test_no_target_rests_on_an_unknown_mask():
     buffer = filled(13)
-    replay.next_masks(buffer, create=True)[9] = False
+    replay.next_masks(buffer, options=3)[9] = False
     assert {*replay.sample(buffer, 500, 0.5, [2], None).outcomes[0].observations[:, 0].tolist()} == {*range(2, 14)} - {
         6,
         10,

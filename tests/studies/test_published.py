@@ -10,7 +10,20 @@ from benchmarks import agents
 from sb3_coherent_lktd.compare import records, report
 from sb3_coherent_lktd.compare.stamp import code_stamp
 from sb3_coherent_lktd.compare.study import load
-from studies import ablation, control_suite, ddpg_report, deep_sea, evaluation, intervals, logs, tables
+from studies import (
+    ablation,
+    control_suite,
+    ddpg_report,
+    deep_sea,
+    evaluation,
+    intervals,
+    logs,
+    mixed_actions,
+    real_gains,
+    real_intervals,
+    tables,
+    takeover,
+)
 from studies.stale import stale
 
 ROOT = Path(__file__).parents[2]
@@ -18,6 +31,7 @@ RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")
 #: The table of claims has words and no figures.
 SECTIONS = [section for section in RESULTS.split("\n## ")[1:] if "| Claim |" not in section]
 MEASUREMENTS = [module.STUDY for module in (ablation, agents, control_suite, deep_sea, evaluation, intervals, logs, tables)]
+MEASUREMENTS += [module.STUDY for module in (mixed_actions, real_gains, real_intervals, takeover)]
 
 assert SECTIONS
 
