@@ -218,6 +218,14 @@ class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
         super()._begin_takeover()
         following.set_anchor(self.policy)
 
+    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
+        """Set the weights, as in SB3. Whether the model is taking over from a teacher does not change."""
+        super().set_parameters(*args, **kwargs)
+        if not self.is_taking_over:
+            self.policy.actor_learner.anchor = None
+        elif self.policy.actor_learner.anchor is None:
+            following.set_anchor(self.policy)
+
     def _imitate_teacher(self) -> None:
         assert self.replay_buffer is not None
         rows = sample_rows(self.replay_buffer, self._vec_normalize_env, _IMITATED_ROWS)
@@ -283,6 +291,8 @@ class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
         """Return a stock TD3 with the same deterministic actions, and with a critic for each member."""
         if self.policy.codec:
             checks.refuse("action_space", self.action_space, "a Box of floats for a stock TD3. Export `model.actor` itself")
+        if self.teacher is not None:
+            self._warn_of_export()
         policy = next(stock for stock in (CnnPolicy, MultiInputPolicy, TD3Policy) if isinstance(self.policy, stock))
         plain = self._untrained(TD3, policy, self.policy.plain_arguments())
         for actor, critic in (plain.actor, plain.critic), (plain.actor_target, plain.critic_target):

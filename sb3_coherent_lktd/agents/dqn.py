@@ -174,6 +174,8 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, AnyActions):
         """Return a stock DQN whose one network is the mean of the members, or else scores the safe policy's actions."""
         if not isinstance(self.action_space, spaces.Discrete):
             checks.refuse("action_space", self.action_space, "Discrete for a stock DQN. Export `model.policy` itself")
+        if self.is_taking_over:
+            self._warn_of_export()
         plain = self._stock_model(**self.policy.q_net.plain_arguments())
         self.policy.q_net.copy_into(plain.q_net)
         plain.q_net_target.load_state_dict(plain.q_net.state_dict())

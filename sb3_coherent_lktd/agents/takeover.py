@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import cloudpickle
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -11,7 +12,6 @@ from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.save_util import data_to_json
 from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs
 from stable_baselines3.common.vec_env import VecTransposeImage, is_vecenv_wrapped
 from torch import Tensor
@@ -42,7 +42,7 @@ class Takeover(StructuredActions):
         """Return a model that acts as a controller does. ``learn`` moves it away only as far as the data shows a gain.
 
         :param controller: A function from one of the environment's observations to an action, or a model with SB3's
-            ``predict``. It must have no memory, as it is also asked about past observations. It is saved with the model.
+            ``predict``. It must have no memory, as it is also asked about past observations. It is pickled with the model.
         :param kwargs: The constructor's arguments. The default ``policy`` suits the observations.
         """
         teacher, env = Teacher(controller), cls._wrap_env(maybe_make_env(env, 0), kwargs.get("verbose", 0))
@@ -76,14 +76,23 @@ class Takeover(StructuredActions):
             self._begin_takeover()
         return super()._setup_learn(*args, **kwargs)
 
-    def _taught(self, observations: PyTorchObs, masks: np.ndarray | None = None) -> Tensor | None:
-        """Return the controller's flat actions at a batch as the networks see it."""
+    def _taught(self, observations: PyTorchObs, masks: np.ndarray | None = None, raw: Any = None) -> Tensor | None:
+        """Return the controller's flat actions at a batch as the networks see it.
+
+        :param raw: The same batch before ``VecNormalize``, which also clips, if that is known.
+        """
         if self.teacher is None:
             return None
-        arrays = replay.each(lambda part: part.cpu().numpy(), observations)
-        raw = normalizer.unnormalize_obs(arrays) if (normalizer := self.get_vec_normalize_env()) else arrays
+        if raw is None:
+            arrays = replay.each(lambda part: part.cpu().numpy(), observations)
+            raw = self.teacher.unnormalized(arrays, self.get_vec_normalize_env())
         actions = self.teacher.actions(raw, self.observation_space, self.action_space, masks)
         return th.as_tensor(self.policy.stored_actions(actions, "the controller's actions"), device=self.device)
+
+    def _actions_near_teacher(self, observations: PyTorchObs, masks: Tensor | None, raw: Any = None) -> Tensor:
+        return self._follow(
+            observations, self._taught(observations, None if masks is None else masks.cpu().numpy(), raw), masks
+        )
 
     @th.no_grad()
     def _predict_near_teacher(self, observation: Any, action_masks: Any) -> Any:
@@ -91,9 +100,8 @@ class Takeover(StructuredActions):
         tensor, is_batch = self.policy.obs_to_tensor(observation)
         sizes = option_counts(self.action_space)
         masks = None if action_masks is None else read_masks(action_masks, (replay.length(tensor), sum(sizes)), sizes)
-        flat = self._follow(
-            tensor, self._taught(tensor, masks), None if masks is None else th.tensor(masks, device=self.device)
-        )
+        raw = self._last_original_obs if observation is self._last_obs and self._vec_normalize_env else None
+        flat = self._actions_near_teacher(tensor, None if masks is None else th.tensor(masks, device=self.device), raw)
         actions = self.policy.from_stored(flat.cpu().numpy())
         return actions if is_batch else actions[0] if actions.dtype == object else actions[0, ...]
 
@@ -107,9 +115,18 @@ class Takeover(StructuredActions):
         flat = self._with_noise(self._perturb(self.policy.stored_actions(actions), masks), action_noise)
         return self.policy.from_stored(flat), flat
 
+    def _warn_of_export(self) -> None:
+        warnings.warn(
+            "This model keeps near the teacher that it took over from, and a stock model holds its networks alone. "
+            "Its actions can differ from those of `predict`, so evaluate it before you deploy it.",
+            stacklevel=3,
+        )
+
     def _values_to_save(self) -> dict[str, Any]:
+        if self.teacher is not None:
+            self.teacher.keep_normalization(self.get_vec_normalize_env())
         try:
-            data_to_json({"teacher": self.teacher})
+            cloudpickle.dumps(self.teacher)
         except Exception as error:  # The weights matter more, and a user's function may hold anything.
             warnings.warn(
                 f"The model is saved without its controller, which cannot be pickled: {error!r}. Once loaded it acts by its "

@@ -5,10 +5,12 @@ import io
 import pickle
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_coherent_lktd.common import checks, replay
 from sb3_coherent_lktd.common.action_codec import ActionCodec
@@ -16,27 +18,58 @@ from sb3_coherent_lktd.offline.queries import in_space
 
 
 class Teacher:
-    """:param controller: A function of one observation, or anything with SB3's ``predict``."""
+    """:param controller: A function of one observation, anything with such a ``predict``, or anything with SB3's."""
 
     #: Whether SB3 has transposed the environment's images, which the controller knows as they were
     channels_last = False
+    #: Why the controller could not be loaded, if it could not
+    _failure: str | None = None
 
     def __init__(self, controller: Any) -> None:
         if not (hasattr(controller, "predict") or callable(controller)):
             checks.refuse("controller", controller, "a function of one observation, or a model with SB3's `predict`")
         self.controller = controller
-        normalizer = controller.get_vec_normalize_env() if isinstance(controller, BaseAlgorithm) else None
-        # A model's own normalization is kept as it is now. A VecNormalize that has been unpickled cannot be pickled again.
-        self._pickled_normalizer = pickle.dumps(normalizer)
-        self.normalizer = pickle.loads(self._pickled_normalizer)
+        # These stay pickled, because a VecNormalize that has been unpickled cannot be pickled again.
+        self._pickled = {"controller's": pickle.dumps(None), "student's": pickle.dumps(None)}
+        self._normalizers: dict[str, VecNormalize | None] = dict.fromkeys(self._pickled)
+        if isinstance(controller, BaseAlgorithm):
+            self._keep("controller's", controller.get_vec_normalize_env())
+
+    def _keep(self, name: str, normalizer: VecNormalize | None) -> None:
+        if normalizer is not None:
+            self._pickled[name] = pickle.dumps(normalizer)
+            self._normalizers[name] = pickle.loads(self._pickled[name])
+
+    def keep_normalization(self, normalizer: VecNormalize | None) -> None:
+        """Remember how the student's observations are normalized, for when it is loaded with no environment."""
+        self._keep("student's", normalizer)
+
+    def unnormalized(self, observations: Any, normalizer: VecNormalize | None) -> Any:
+        """Undo the student's normalization. What rounding has moved from a whole number, such as a flag, is put back."""
+        if (normalizer := normalizer or self._normalizers["student's"]) is None:
+            return observations
+
+        def restored(values: np.ndarray, shifted: np.ndarray) -> np.ndarray:
+            error = 1e-6 * (np.abs(values) + 10 * np.abs(shifted - values))
+            return np.where(np.abs(values - values.round()) < error, values.round(), values)
+
+        shifted = replay.each(lambda part: part + 1, observations)
+        return replay.each(restored, normalizer.unnormalize_obs(observations), normalizer.unnormalize_obs(shifted))
 
     def actions(self, observations: Any, observation_space: Any, action_space: spaces.Space, masks: np.ndarray | None) -> Any:
         """Return the columns of a batch's actions. Numbers are clipped to their bounds, as an actuator would."""
+        if self._failure:
+            raise ValueError(
+                f"This model acts through a controller that could not be loaded: {self._failure}. Make its module importable "
+                "and load the model again, or set `model.teacher = None` to act by the networks alone."
+            )
         observations = self._as_given(in_space(observations, observation_space), observation_space)
         ask, count = getattr(self.controller, "predict", self.controller), replay.length(observations)
-        takes_masks = masks is not None and "action_masks" in inspect.signature(ask).parameters
-        if hasattr(self.controller, "predict"):
-            seen = self.normalizer.normalize_obs(observations) if self.normalizer else observations
+        is_model = hasattr(self.controller, "predict") and _takes(ask, "deterministic", or_any=True)
+        takes_masks = masks is not None and _takes(ask, "action_masks")
+        if is_model:
+            normalizer = self._normalizers["controller's"]
+            seen = normalizer.normalize_obs(observations) if normalizer else observations
             actions = ask(seen, deterministic=True, **{"action_masks": masks} if takes_masks else {})[0]
         else:
             extras = [{"action_masks": mask} for mask in masks] if masks is not None and takes_masks else [{}] * count
@@ -53,13 +86,24 @@ class Teacher:
 
     def __getstate__(self) -> dict[str, Any]:
         """An SB3 model is kept as its own ``save`` writes it, without its environment and its data."""
+        state = vars(self) | {"controller": None, "_normalizers": None}
+        if self._failure:
+            return state
         if not isinstance(self.controller, BaseAlgorithm):
-            return vars(self)
+            return state | {"_saved": (cloudpickle.dumps(self.controller), None)}
         self.controller.save(file := io.BytesIO(), exclude=["intervals", "ensemble"])
-        return vars(self) | {"controller": None, "normalizer": None, "saved": (type(self.controller), file.getvalue())}
+        return state | {"_saved": (cloudpickle.dumps(type(self.controller)), file.getvalue())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if saved := vars(self).pop("saved", None):
-            self.controller = saved[0].load(io.BytesIO(saved[1]), device="cpu", seed=None)
-            self.normalizer = pickle.loads(self._pickled_normalizer)
+        vars(self).update(state, _failure=None)
+        self._normalizers = {name: pickle.loads(content) for name, content in self._pickled.items()}
+        try:
+            found, file = pickle.loads(state["_saved"][0]), state["_saved"][1]
+            self.controller = found if file is None else found.load(io.BytesIO(file), device="cpu", seed=None)
+        except (ImportError, AttributeError) as error:  # The weights still open, and a later save keeps the controller.
+            self._failure = repr(error)
+
+
+def _takes(function: Any, name: str, or_any: bool = False) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or (or_any and any(each.kind == each.VAR_KEYWORD for each in parameters.values()))

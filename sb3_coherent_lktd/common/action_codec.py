@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from gymnasium import spaces
 
 from sb3_coherent_lktd.common import checks, choices
@@ -145,7 +146,7 @@ class ActionCodec:
             array = np.asarray(actions, float)
             is_batch = array.size != len(self.low) or array.ndim > len((1,) if self.space.shape is None else self.space.shape)
             return array.reshape(len(array) if is_batch else 1, len(self.low)), is_batch
-        is_rows, parts = not isinstance(actions, Mapping | tuple), []
+        is_rows, parts = not isinstance(actions, Mapping | pd.DataFrame | tuple), []
         for path, _ in self.leaves:
             parts.append(np.array([_at(row, path) for row in actions] if is_rows else _at(actions, path), float))
         size, shape = self.spans[0].stop, self.leaves[0][1].shape

@@ -4,13 +4,13 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch as th
-from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3 import DDPG
 
 from sb3_coherent_lktd.common import checks, replay
-from sb3_coherent_lktd.common.action_codec import option_counts
+from sb3_coherent_lktd.common.action_codec import ActionCodec, option_counts
 from sb3_coherent_lktd.common.masks import read_masks
 from sb3_coherent_lktd.posterior import summary
 from sb3_coherent_lktd.posterior.predictor import Observation, read_estimator, read_observation
@@ -55,7 +55,8 @@ def _draw(
 def _scaled(model: Any, actions: ArrayLike, observations: int) -> tuple[np.ndarray, bool]:
     """Return (rows, dimensions) in [-1, 1], and whether a batch was given."""
     if codec := model.policy.codec:
-        columns, is_batch = codec.read(actions)
+        is_table = model.schema is not None and isinstance(actions, pd.DataFrame)
+        columns, is_batch = codec.read(model.schema.actions_by_name(actions) if is_table else actions)
         if len(columns) != observations and 1 not in (len(columns), observations):
             checks.refuse("actions", len(columns), f"one action, or {observations} for this batch")
         return codec.encode(columns), is_batch
@@ -71,29 +72,31 @@ def _scaled(model: Any, actions: ArrayLike, observations: int) -> tuple[np.ndarr
 
 
 class ActionSweep:
-    """Answers for evenly spaced values of one entry of a Box action as if they were discrete actions."""
+    """Answers for evenly spaced values of one of an action's numbers as if they were discrete actions."""
 
     def __init__(self, model: Any, dimension: int, count: int) -> None:
-        if not isinstance(model, DDPG) or not isinstance(model.action_space, spaces.Box):
+        if not isinstance(model, DDPG):
             checks.refuse("model", type(model), "one with Box actions")
-        space: Any = model.action_space
-        if checks.whole("action_dimension", dimension) >= space.low.size:
-            checks.refuse("action_dimension", dimension, f"below {space.low.size}")
         self._owner: Any = model
-        self.dimension, self.values = dimension, np.linspace(space.low.flat[dimension], space.high.flat[dimension], count)
+        self.codec = codec = ActionCodec(model.action_space)
+        low, high = codec.low[~codec.is_choice], codec.high[~codec.is_choice]
+        if checks.whole("action_dimension", dimension) >= len(low):
+            checks.refuse("action_dimension", dimension, f"below {len(low)}")
+        self.dimension, self.values = dimension, np.linspace(low[dimension], high[dimension], count)
 
     @th.no_grad()
     def own_actions(self, observation: Observation, raw: bool) -> np.ndarray:
-        """Return (batch, dimensions), in the environment's units."""
-        model, critic = self._owner, self._owner._critic()
-        scaled = critic.for_all(critic.own_actions, read_observation(model, observation, raw)[0]).numpy()
-        if model.policy.codec:
-            return model.policy.codec.columns(scaled)
-        return model.policy.unscale_action(scaled.reshape(-1, *model.action_space.shape)).reshape(scaled.shape)
+        """Return the (batch, numbers), in the environment's units."""
+        critic = self._owner._critic()
+        flat = critic.for_all(critic.own_actions, read_observation(self._owner, observation, raw)[0]).numpy()
+        return self.codec.columns(flat)[:, ~self.codec.is_choice]
 
     def predict_q(self, observation: Observation, level: float = 0.95, *, raw: bool = False) -> summary.QPosterior:
         """Return (batch, values) arrays."""
         model, observations = self._owner, read_observation(self._owner, observation, raw)[0]
-        own, index = model._critic().for_all(model._critic().own_actions, observations), th.tensor(self.dimension)
+        own, index = (
+            model._critic().for_all(model._critic().own_actions, observations),
+            th.tensor(self.codec.number_places[self.dimension]),
+        )
         actions = [own.index_fill(1, index, value) for value in np.linspace(-1, 1, len(self.values))]
         return summary.summarize(_draw(model, observations, actions), checks.between(0, 1)("level", level))

@@ -52,6 +52,14 @@ class Critic:
         values = [self.for_all(self.values, observations, item) for item in actions]
         return Query(observations, actions, values, *self.policy(observations, masks))
 
+    def _taught_actions(self, observations: PyTorchObs, masks: Tensor | None = None) -> Tensor:
+        return self.model._actions_near_teacher(observations, masks)
+
+    @property
+    def _follows_teacher(self) -> bool:
+        """Whether the policy in question is one that keeps near a teacher, and so not that of the networks alone."""
+        return getattr(self.model, "is_taking_over", False) and not self.is_optimal
+
     def embedded(self, actions: Any) -> Tensor:
         return encoding.embedded(actions, self.model.policy.action_space)
 
@@ -72,7 +80,7 @@ class BoxCritic(Critic):
         return self.network.member_values(observations, actions.float()).mean(0)[:, 0]
 
     def own_actions(self, observations: PyTorchObs, masks: Tensor | None = None) -> Tensor:
-        return self.model.policy.own_actions(observations, masks)
+        return (self._taught_actions if self._follows_teacher else self.model.policy.own_actions)(observations, masks)
 
 
 class ChoiceCritic(Critic):
@@ -90,18 +98,24 @@ class ChoiceCritic(Critic):
         return self._values(self.network(observations), actions)
 
     def own_actions(self, observations: PyTorchObs, masks: Tensor | None = None) -> Tensor:
+        if self._follows_teacher:
+            return self._taught_actions(observations, masks)
         return self._best(_masked(self.network(observations), masks))
 
     def policy(self, observations: Any, masks: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        if self._follows_teacher:
+            return super().policy(observations, masks)
         return self._policy(_masked(self.for_all(self.network, observations), masks))
 
     def ask_options(self, observations: PyTorchObs, masks: np.ndarray | None) -> Query:
         """Ask about each option, with the policy's own choice in the action's other dimensions."""
         scores = _masked(outputs := self.for_all(self.network, observations), masks)
-        own, actions = self._best(scores), []
+        own = self.for_all(self._taught_actions, observations, masks) if self._follows_teacher else self._best(scores)
+        policy = (self.embedded(own), self._values(outputs, own)) if self._follows_teacher else self._policy(scores)
+        actions = []
         for dimension, span in enumerate(self.spans):
             actions += [own.index_fill(1, th.tensor(dimension), option) for option in range(span.stop - span.start)]
-        return Query(observations, actions, [self._values(outputs, item) for item in actions], *self._policy(scores))
+        return Query(observations, actions, [self._values(outputs, item) for item in actions], *policy)
 
     def _values(self, outputs: Tensor, actions: Tensor) -> Tensor:
         return outputs.gather(1, actions.long() + actions.new_tensor([span.start for span in self.spans]).long()).mean(1)

@@ -15,6 +15,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_coherent_lktd import LKTDDQN, CoherentDDPG, CoherentDQN, check_intervals, evaluate_offline, improve, read_log
 from sb3_coherent_lktd.common.action_codec import ActionCodec, option_counts
+from sb3_coherent_lktd.posterior.plots import plot_q_curve
 from studies.mixed_tasks import Gearbox
 from tests.agents.helpers import make, make_ddpg
 from tests.helpers import ToyEnv, saved
@@ -120,6 +121,9 @@ def test_each_gear_learns_its_own_throttle():
         assert action["gear"] == gear and action["throttle"][0] == pytest.approx(throttle, abs=1)
     good, bad = model.predict_q(np.zeros(2), [{"gear": 1, "throttle": [2]}, {"gear": 1, "throttle": [8]}]).mean
     assert good - bad == pytest.approx(1, abs=0.4)
+    assert model.predict_q(np.zeros(2), pd.DataFrame({"gear": 1, "throttle": [2, 8]})).mean.tolist() == [good, bad]
+    throttles, values = plot_q_curve(model, np.zeros(2)).axes[0].lines[0].get_data()
+    assert throttles[values.argmax()] == pytest.approx(2, abs=1.5)
 
 
 @pytest.mark.parametrize("dynamo", [False, True])

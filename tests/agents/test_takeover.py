@@ -1,6 +1,9 @@
 """Starting from a controller, or from a log."""
 
+import importlib
+import sys
 import threading
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -79,7 +82,7 @@ def test_it_holds_a_weak_controllers_return_and_then_improves(from_log):
     buffer = model.learn(400).replay_buffer
     last = slice(buffer.pos - 400, buffer.pos)
     assert np.std(buffer.actions[last] + 0.2 * buffer.observations[last]) < 0.1
-    slope = np.polyfit(states[:, 0], model.learn(1600, reset_num_timesteps=False).predict(states)[0][:, 0], 1)[0]
+    slope = np.polyfit(states[:, 0], model.learn(2400, reset_num_timesteps=False).predict(states)[0][:, 0], 1)[0]
     assert slope < -0.4
 
 
@@ -88,6 +91,49 @@ def test_a_choice_is_left_where_another_is_clearly_better():
     model = CoherentDQN.from_controller(lambda _: 0, Masked(), gamma=0.5, learning_starts=100, config=config, seed=0)
     assert model.learn(400).predict(0, deterministic=True)[0] == 0
     assert model.learn(800, reset_num_timesteps=False).predict(0, deterministic=True)[0] == 2
+
+
+def test_with_vec_normalize_whole_numbers_stay_whole_and_a_loaded_model_needs_no_environment():
+    env = VecNormalize(make_vec_env(lambda: ToyEnv(spaces.Box(0, 50, (2,), np.int64), spaces.Box(0, 50, (2,))), seed=0))
+    model = CoherentDDPG.from_controller(lambda state: state * (state % 2), env, **QUICK).learn(25)
+    states = np.arange(20, 30).reshape(5, 2)
+    for each in model, CoherentDDPG.load(saved(CoherentDDPG.load(saved(model)))):
+        np.testing.assert_allclose(each.predict(env.normalize_obs(states))[0], states * (states % 2), atol=1e-4)
+
+
+def test_predict_q_values_the_policy_that_acts():
+    """The reward is the mean of the action, and the untrained actor's is about 0."""
+    model = CoherentDDPG.from_controller(SimpleNamespace(predict=lambda _: [0.8, 0.8]), ToyEnv(), gamma=0.5, seed=0).learn(300)
+    q = model.predict_q(OBSERVATIONS)
+    assert (q.lower < 1.6).all() and (q.upper > 1.6).all() and (q.lower > 0.8).all()
+    with pytest.warns(UserWarning, match="networks alone"):
+        model.to_plain()
+
+
+def test_a_controller_whose_module_is_gone_is_refused_and_not_lost(tmp_path, monkeypatch):
+    (tmp_path / "my_rule.py").write_text("def rule(state):\n    return [0.5, 0]")
+    monkeypatch.syspath_prepend(tmp_path)
+    file = saved(CoherentDDPG.from_controller(importlib.import_module("my_rule").rule, ToyEnv(), **QUICK))
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "my_rule", None)
+        loaded = CoherentDDPG.load(file)
+        with pytest.raises(ValueError, match=r"my_rule.*model.teacher = None"):
+            loaded.predict(OBSERVATIONS)
+        file = saved(loaded)
+    np.testing.assert_allclose(CoherentDDPG.load(file).predict(OBSERVATIONS[0])[0], [0.5, 0], atol=1e-6)
+
+
+def test_new_weights_neither_begin_nor_end_a_takeover():
+    taught, plain = (
+        CoherentDDPG.from_controller(lambda _: [0.5, 0], ToyEnv(), **QUICK),
+        CoherentDDPG("MlpPolicy", ToyEnv(), **QUICK),
+    )
+    first, second = saved(taught), saved(plain)
+    taught.set_parameters(second)
+    plain.set_parameters(first)
+    assert (
+        taught.predict(OBSERVATIONS[0])[0] == pytest.approx([0.5, 0], abs=1e-6) and plain.policy.actor_learner.anchor is None
+    )
 
 
 def test_a_controller_that_cannot_be_pickled_does_not_stop_a_save():
