@@ -15,6 +15,7 @@ plugins:
           options: {docstring_style: sphinx, show_submodules: false, show_source: false, inherited_members: true, filters: ["!^_"]}
 nav:
   - README.md
+  - docs/tutorial.md
   - Algorithms: [docs/ddpg.md, docs/dqn.md, docs/ppo.md, docs/a2c.md, docs/sac.md, docs/tqc.md, docs/td3.md, docs/lktd_dqn.md, docs/lktd_sarsa.md]
   - Guides:
       - docs/exploration.md
@@ -29,5 +30,5 @@ nav:
       - docs/studies.md
       - docs/saving.md
       - docs/subclassing.md
-  - Evidence: [docs/results.md, docs/escape.md, docs/departures.md]
+  - Evidence: [docs/results.md, docs/escape.md, docs/equations.md, docs/departures.md]
   - About: [docs/glossary.md, docs/reference.md, docs/architecture.md, CHANGELOG.md]

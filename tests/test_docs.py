@@ -36,10 +36,18 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     shop_table(6, 30).to_csv("shop.csv", index=False)
     examples = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     assert examples
-    for example in examples:
+    for example in ["".join(examples)] if page.stem == "tutorial" else examples:  # Its blocks build on each other.
         names = {}
         exec(example, names)
         assert names["model"].num_timesteps > 0
+
+
+def test_the_map_of_the_papers_names_code_and_tests_that_exist():
+    rows = re.findall(r"`(\S+)::(\w+)` \| `(\S+)::(\w+)`", (ROOT / "docs/equations.md").read_text(encoding="utf-8"))
+    assert len(rows) == 19
+    for module, name, test_file, test in rows:
+        assert re.search(rf"(def|class) {name}\b", (ROOT / "sb3_coherent_lktd" / module).read_text(encoding="utf-8")), name
+        assert f"def {test}(" in (ROOT / "tests" / test_file).read_text(encoding="utf-8"), test
 
 
 def anchors(page):
