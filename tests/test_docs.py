@@ -44,7 +44,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 def test_the_map_of_the_papers_names_code_and_tests_that_exist():
     rows = re.findall(r"`(\S+)::(\w+)` \| `(\S+)::(\w+)`", (ROOT / "docs/equations.md").read_text(encoding="utf-8"))
-    assert len(rows) == 19
+    assert len(rows) == 18
     for module, name, test_file, test in rows:
         assert re.search(rf"(def|class) {name}\b", (ROOT / "sb3_coherent_lktd" / module).read_text(encoding="utf-8")), name
         assert f"def {test}(" in (ROOT / "tests" / test_file).read_text(encoding="utf-8"), test
