@@ -82,7 +82,7 @@ class Simulator:
         self.landmarks = some[kernel.spread_out(some, th.ones(len(some)), _LANDMARKS)]
 
     def _usual(self, states: Tensor) -> Tensor:
-        return self.behaviour(states.expand(MEMBERS, -1, -1)).means.mean(0)
+        return steps.in_chunks(lambda part: self.behaviour(part.expand(MEMBERS, -1, -1)).means.mean(0), states, size=2048)
 
     def _inputs(self, states: Tensor, actions: Tensor) -> Tensor:
         """Give the model the usual action and the departure from it, and not the action itself.

@@ -87,4 +87,10 @@ def _wins(solve: SolvedValues, calibrated: CalibratedValues, critic: Critic, row
     query = critic.ask(rows.next_observations, [actions], rows.next_masks)
     ours, theirs = (summary.summarize(each.draw(critic, query), 0.95) for each in (solve, calibrated))
     is_narrower = np.mean(ours.upper - ours.lower) <= NARROWER * np.mean(theirs.upper - theirs.lower)
-    return bool(is_narrower and np.mean((theirs.lower <= ours.mean) & (ours.mean <= theirs.upper)) >= INSIDE)
+    is_below, is_above = ours.mean < theirs.lower, ours.mean > theirs.upper
+    if critic.is_optimal:
+        # Returns bound Q* only from below. The solve may have found a better policy than the networks', or have found that
+        # the data cannot rule out a far better one.
+        is_open = np.mean(ours.upper - theirs.upper) > np.mean(theirs.upper - theirs.lower)
+        return bool(is_below.mean() <= 1 - INSIDE and (is_narrower or is_open or is_above.mean() > 1 - INSIDE))
+    return bool(is_narrower and (is_below | is_above).mean() <= 1 - INSIDE)

@@ -102,6 +102,13 @@ def test_a_temperature_of_the_users_own_gives_the_papers_samples():
         np.testing.assert_allclose(each.predict_q(STOCKS).samples[-1], newest, rtol=1e-5)
 
 
+def test_a_policy_that_is_stuck_does_not_make_q_star_look_as_low_as_its_own_returns():
+    env, callback = Escape(0.99), QEnsembleCallback()
+    model = DQN(LKTDPolicy, env, gamma=0.99, exploration_fraction=0.2, seed=833).learn(3000, callback)
+    assert model.replay_buffer.dones[2000:3000].sum() < 20  # A good policy would end a hundred episodes.
+    assert scores(env, model, callback)["coverage"] > 0.85
+
+
 def test_the_estimator_can_be_named_whatever_the_temperature():
     own, default = (trained(LKTDDQN, steps=300, ensemble_interval=1, **given)[0] for given in ({"temperature": 1e-3}, {}))
     np.testing.assert_array_equal(own.predict_q(STOCKS, estimator="checked").upper, default.predict_q(STOCKS).upper)
