@@ -30,5 +30,16 @@ nav:
       - docs/studies.md
       - docs/saving.md
       - docs/subclassing.md
-  - Evidence: [docs/results.md, docs/escape.md, docs/equations.md, docs/departures.md]
+  - Evidence:
+      - docs/results.md
+      - docs/results_exploration.md
+      - docs/results_agents.md
+      - docs/results_actions.md
+      - docs/results_intervals.md
+      - docs/results_logs.md
+      - docs/results_lktd.md
+      - docs/results_cost.md
+      - docs/escape.md
+      - docs/equations.md
+      - docs/departures.md
   - About: [docs/glossary.md, docs/reference.md, docs/architecture.md, CHANGELOG.md]

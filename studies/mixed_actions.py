@@ -13,7 +13,7 @@ from studies.measuring import Measurement, table
 from studies.mixed_tasks import AsBox, Gearbox, Platform, SwitchedPendulum
 from studies.real_tasks import returns
 
-#: Each task with the steps of a run. No rule was chosen on the last two.
+#: Each task with the steps of a run. No rule was chosen on any, and the pendulum was not run before.
 TASKS: dict[str, Any] = {"Gearbox": (Gearbox, 5000), "Platform": (Platform, 8000), "Pendulum": (SwitchedPendulum, 5000)}
 OURS, WRAPPED, PEER = "CoherentDDPG", "CoherentDDPG, wrapped", "SAC, wrapped"
 SEEDS, EPISODES = [931, 932], 30

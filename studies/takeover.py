@@ -19,7 +19,7 @@ from studies.real_tasks import controller, make, returns
 
 #: Each task's setting of its controller. That of the motor is hard to beat, and the others are mediocre.
 SETTINGS = {"Motor": 1.0, "Inventory": 1.0, "Pendulum-v1": 1.0, "CartPole-v1": 0.4}
-SEEDS, STEPS, INTERVAL, FIRST_STEPS, EPISODES = [921, 922], 30_000, 2500, 5000, 10
+SEEDS, STEPS, INTERVAL, FIRST_STEPS, EPISODES = [921], 30_000, 2500, 5000, 10
 CONTROLLER, LOG, NOTHING, WRAPPER = "a controller", "a log", "nothing", "nothing, behind a float wrapper"
 
 

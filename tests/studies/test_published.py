@@ -1,4 +1,4 @@
-"""The reports are those of the stored runs, under today's hyperparameters, and docs/results.md quotes them."""
+"""The reports are those of the stored runs, under today's hyperparameters, and the pages of results quote them."""
 
 import json
 import re
@@ -27,9 +27,10 @@ from studies import (
 from studies.stale import stale
 
 ROOT = Path(__file__).parents[2]
-RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+PAGES = [page.read_text(encoding="utf-8") for page in sorted(ROOT.glob("docs/results_*.md"))]
+RESULTS = "".join(PAGES)
 #: The table of claims has words and no figures.
-SECTIONS = [section for section in RESULTS.split("\n## ")[1:] if "| Claim |" not in section]
+SECTIONS = [section for page in PAGES for section in page.split("\n## ")[1:] if "| Claim |" not in section]
 MEASUREMENTS = [module.STUDY for module in (ablation, agents, control_suite, deep_sea, evaluation, intervals, logs, tables)]
 MEASUREMENTS += [module.STUDY for module in (mixed_actions, real_gains, real_intervals, takeover)]
 
