@@ -43,7 +43,7 @@ def test_a_noisy_rule_is_improved_and_every_way_to_act_gives_that_policy():
     assert (model.predict(observations, action_masks=np.arange(4) != actions[:, None])[0] != actions).all()
     model.set_env(Inventory())
     online = model.learn(0).predict(observations, deterministic=True)[0]
-    np.testing.assert_array_equal(online, model._q_samples(observations).mean(0).argmax(1))
+    np.testing.assert_array_equal(online, actions)  # Online it starts as the safe policy.
 
 
 def test_a_log_with_no_variety_gives_its_own_rule_back():

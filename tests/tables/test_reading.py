@@ -168,13 +168,11 @@ def test_the_kind_of_action_follows_from_its_columns():
 
     assert log("few").schema.action_space == spaces.Discrete(3) and (log("few").rewards == -2).all()
     assert log("word", "few").schema.action_space == spaces.MultiDiscrete([2, 3])
-    assert log("many", "few").schema.action_space.low.tolist() == [10, 0]
+    assert log("many", "few").schema.action_space == spaces.Dict(many=spaces.Box(10, 20, (1,)), few=spaces.Discrete(3))
     assert CoherentDDPG.from_transitions(log("few")).action_space == spaces.Box(0, 8, (1,))
-    for actions, cls in (["many"], CoherentDDPG), (["word", "few"], CoherentDQN):
+    for actions, cls in (["many"], CoherentDDPG), (["word", "few"], CoherentDQN), (["word", "many"], CoherentDDPG):
         advice = cls.from_transitions(log(*actions)).learn_offline(3).predict_table(table)
         assert all(table[name].min() <= advice[name][0] <= table[name].max() for name in actions)
-    with pytest.raises(ValueError, match="`many` are ranges and `word` choices"):
-        log("word", "many")
 
 
 @pytest.fixture(scope="module")
