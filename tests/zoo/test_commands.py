@@ -1,12 +1,15 @@
 """The Zoo's own commands, in a subprocess, from an installed wheel."""
 
 import importlib.util
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch as th
 from stable_baselines3.common.save_util import load_from_zip_file
 
+ROOT = Path(__file__).parents[2]
 SHORT = "-n 512 --seed 1 --eval-freq 256 --eval-episodes 2 --device cpu"
 
 
@@ -70,3 +73,10 @@ def test_conf_file(installed, name):
     data = saved_data(installed, f"mine/{name}/Pendulum-v1_1/Pendulum-v1.zip")
     assert (data["beta"], data["sequence_length"]) == (0.1, None)
     assert data["policy_kwargs"] == {**data["policy_kwargs"], "net_arch": [17], "activation_fn": th.nn.ReLU}
+
+
+def test_a_dict_action_trains_and_plays(installed):
+    shutil.copy(ROOT / "studies/mixed_tasks.py", installed.folder)
+    task = "--algo coherent_ddpg --env Gearbox-v0 --gym-packages mixed_tasks --device cpu"
+    installed.zoo(f"train {task} -n 60 --eval-freq 50 --eval-episodes 1 -params learning_starts:50")
+    assert "Episode Length 25" in installed.zoo(f"enjoy {task} -f logs -n 30 --no-render")
