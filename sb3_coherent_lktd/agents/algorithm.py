@@ -7,7 +7,6 @@ from typing import Any, ClassVar, TypeVar, cast
 import numpy as np
 import pandas as pd
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from torch import Tensor
@@ -29,7 +28,7 @@ from sb3_coherent_lktd.posterior.critics import Critic
 from sb3_coherent_lktd.posterior.intervals import Intervals, saving_effort
 from sb3_coherent_lktd.posterior.lstd import encoding
 from sb3_coherent_lktd.posterior.lstd.steps import in_chunks
-from sb3_coherent_lktd.posterior.transitions import sample_rows
+from sb3_coherent_lktd.posterior.transitions import most_rows, sample_rows
 from sb3_coherent_lktd.tables import advice
 from sb3_coherent_lktd.tables.files import Table
 
@@ -230,7 +229,7 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
     @th.no_grad()
     def _fit_to_log(self, steps: int) -> None:
         assert self.replay_buffer is not None
-        critic, size = self.policy.ensemble, min(MAX_ROWS, max(MAX_NUMBERS // spaces.flatdim(self.observation_space), 100))
+        critic, size = self.policy.ensemble, most_rows(self.replay_buffer, MAX_ROWS, MAX_NUMBERS)
         rows = sample_rows(self.replay_buffer, self._vec_normalize_env, size)
         states = in_chunks(lambda part: critic.inputs(encoding.on_device(part, self.device)), rows.observations)
         some = th.randperm(len(states))[: _ROWS_PER_STEP * steps]

@@ -98,8 +98,10 @@ class Takeover(StructuredActions):
     def _predict_near_teacher(self, observation: Any, action_masks: Any) -> Any:
         self.policy.set_training_mode(False)
         tensor, is_batch = self.policy.obs_to_tensor(observation)
-        sizes = option_counts(self.action_space)
-        masks = None if action_masks is None else read_masks(action_masks, (replay.length(tensor), sum(sizes)), sizes)
+        masks = None
+        if action_masks is not None:
+            sizes = option_counts(self.action_space)
+            masks = read_masks(action_masks, (replay.length(tensor), sum(sizes)), sizes)
         raw = self._last_original_obs if observation is self._last_obs and self._vec_normalize_env else None
         flat = self._actions_near_teacher(tensor, None if masks is None else th.tensor(masks, device=self.device), raw)
         actions = self.policy.from_stored(flat.cpu().numpy())

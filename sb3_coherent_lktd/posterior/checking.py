@@ -126,14 +126,14 @@ def roll_out(model: Any, env: GymEnv, n_episodes: int) -> Visits:
     longest = max(len(episode.steps) for episode in episodes)
     late = [(len(episode.steps) - longest // 2, episode.is_terminated) for episode in episodes]
     hazard = sum(ends for steps, ends in late if steps > 0) / sum(max(steps, 0) for steps, _ in late)
+    # Choose the states by their time alone. To keep more of the episodes that end would favour such episodes.
+    used = longest if all(ends for _, ends in late) else max(longest - round(4 * returns.horizon(gamma)), longest // 2, 1)
     rows = []
     for index, (steps, is_terminated) in enumerate(episodes):
         rewards, length = np.array([step[-1] for step in steps]), len(steps)
         if not is_terminated:
             rewards[-1] += gamma * rewards[length // 2 :].mean() * returns.horizon(gamma * (1 - hazard))
         sums = returns.discounted_sums(rewards, np.full(length, gamma))
-        # Choose the states by their time alone. To keep more of the episodes that end would favour such episodes.
-        used = longest if all(ends for _, ends in late) else max(longest - round(4 * returns.horizon(gamma)), longest // 2, 1)
         rows += [(*step[:3], total, index) for step, total in zip(steps[:used], sums, strict=False)]
     observations, actions, masks, sums, indices = zip(*rows[:: math.ceil(len(rows) / MAX_STATES)], strict=True)
     stacked = replay.each(lambda *parts: np.stack(parts), *observations)

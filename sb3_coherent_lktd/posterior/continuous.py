@@ -31,10 +31,10 @@ def predict_q(
         size, batched = len(scaled) if count == 1 else count, batched or many
         observations = replay.each(lambda part: part.expand(size, *part.shape[1:]), observations)
         given = [th.as_tensor(scaled, dtype=th.float32).expand(size, -1)]
-    # The policy's own actions come last, as the rivals of those that were given.
     if masks is not None:
         sizes = option_counts(model.action_space)
         masks = read_masks(masks, (replay.length(observations), sum(sizes)), sizes)
+    # The policy's own actions come last, as the rivals of those that were given.
     own = critic.for_all(critic.own_actions, observations, masks)
     q = summary.summarize(_draw(model, observations, [*given, own], estimator, masks), level, is_batch=batched)
     return dataclasses.replace(q, **{name: value[..., 0] for name, value in vars(q).items() if np.ndim(value)})
