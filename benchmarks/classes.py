@@ -108,9 +108,9 @@ def table_6(name: str, cls: Any, file: str) -> Arm:
 
 
 def kalman() -> Arm:
-    """With the stock arm's interval for the target network, which is also the class's default."""
+    """With the class's default temperature, and the stock arm's interval for the target network, which is its default too."""
     entry = table_6("LKTDDQN", LKTDDQN, "lktd_dqn")
-    return entry.but("LKTDDQN", method="kalman", alpha=None, inner_steps=None, target_update_interval=250)
+    return entry.but("LKTDDQN", method="kalman", temperature=None, alpha=None, inner_steps=None, target_update_interval=250)
 
 
 def comparisons() -> dict[str, list[Arm]]:
@@ -151,6 +151,7 @@ def comparisons() -> dict[str, list[Arm]]:
             adam,
             kalman(),
             kalman().but("LKTDSARSA", LKTDSARSA),
+            kalman().but("LKTDDQN with a temperature", temperature=0.01),
             adam.but("DQN with LKTD", **network(256, optimizer_class=LKTD)),
             table_6("Algorithm 2", LKTDDQN, "lktd_dqn"),
             table_6("Algorithm 2", LKTDDQN, "lktd_dqn").but("Algorithm 2 with K = 3", inner_steps=3),

@@ -41,7 +41,7 @@ HELD_BACK = {
     "walker-run": (479, 680, 672),
     "walker-stand": (956, 967, 977),
 }
-TASKS, SEEDS = DEVELOPMENT | HELD_BACK, [801]
+TASKS, SEEDS = DEVELOPMENT | HELD_BACK, [801, 802, 803]
 #: An action is held for two frames. For each number of steps, the episodes of its evaluation.
 EPISODES = {25_000: 2, 50_000: 10}
 

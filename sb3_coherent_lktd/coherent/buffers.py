@@ -68,6 +68,10 @@ class CoherentRolloutBuffer(RolloutBuffer):
         if isinstance(self.action_space, spaces.Box) and self.actions.dtype.kind != "f":
             self.actions = self.actions.astype(np.float32)
 
+    def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
+        """As in SB3, but NumPy makes the copy, which for a minibatch takes a third of the time."""
+        return th.from_numpy(np.array(array) if copy else array).to(self.device)
+
     @contextlib.contextmanager
     def shuffling_critic_steps(self) -> Iterator[None]:
         """Give the critic single steps, shuffled as in SB3. It learns much more slowly from a few stretches of time.
@@ -112,13 +116,14 @@ class CoherentRolloutBuffer(RolloutBuffer):
         rows = int(span) if span <= lengths.min() <= lengths.max() <= CHUNK_LENGTH and 2 * span < size else None
         # All stored messages share one shape. If the incoming one has another rank, store full matrices.
         stored_rows = rows if message is None or message.excess.shape[2] == rows else None
-        shape = (len(lengths) * self.n_envs, len(weight_std))
-        self.messages = Message(*(features.new_empty(*shape, *end, size, dtype=dtype) for end in ((), (stored_rows or size,))))
-
-        means_by_block, excesses_by_block = (part.split(self.n_envs) for part in self.messages)
-        first = Message(means_by_block[0], excesses_by_block[0])
-        first.mean[:], first.excess[:] = (0, 0) if message is None else message if stored_rows else message.dense()
-        message = first
+        if len(lengths) == 1 and message is not None and message.mean.dtype == dtype:
+            self.messages = message  # A2C's rollouts are so short that a copy would show in the time.
+        else:
+            shape, ends = (len(lengths) * self.n_envs, len(weight_std)), ((), (stored_rows or size,))
+            self.messages = Message(*(features.new_empty(*shape, *end, size, dtype=dtype) for end in ends))
+            first = self._stored_message(0)
+            first.mean[:], first.excess[:] = (0, 0) if message is None else message if stored_rows else message.dense()
+            message = first
 
         by_step = scaled_inputs(features, scale), gaussian_actions - means, action_std.expand_as(means)
         inputs, residuals, action_std = (x.transpose(0, 1).to(dtype) for x in by_step)
@@ -129,12 +134,18 @@ class CoherentRolloutBuffer(RolloutBuffer):
                 noise = weight_std, action_std[:, steps], beta[steps].T if isinstance(beta, th.Tensor) else beta
                 factors = factorize(inputs[:, steps], residuals[:, steps], restarts[:, steps], *noise, *message)
                 self.log_probs[steps] = factors.marginal().log_prob().T.cpu().numpy()
-                if steps.stop == end and block < len(means_by_block):
-                    message = factors.next_message(message, excesses_by_block[block], stored_rows)
-                    means_by_block[block].copy_(message.mean)
+                if steps.stop == end and block < len(lengths):
+                    stored = self._stored_message(block)
+                    message = factors.next_message(message, stored.excess, stored_rows)
+                    stored.mean.copy_(message.mean)
                 else:
                     message = factors.next_message(message, rows=rows)
         return message
+
+    def _stored_message(self, block: int) -> Message:
+        """Return views of the messages at the start of a block, for all environments."""
+        assert self.messages is not None
+        return Message(*(part[block * self.n_envs : (block + 1) * self.n_envs] for part in self.messages))
 
     @th.no_grad()
     def evaluate_log_probs(self, policy: ActorCriticPolicy) -> None:
@@ -193,12 +204,13 @@ class CoherentRolloutBuffer(RolloutBuffer):
         else:
             samples, blocks = self._get_steps(times[real > 0], envs[real > 0])
             blocks.rows, blocks.steps = self._index(real.cumsum().reshape(real.shape) - 1), self._index(np.flatnonzero(real))
-        grid, which, (mean, excess) = self._index(times * self.n_envs + envs), self._index(chosen), self.messages
-        is_large = excess.nbytes > LARGE_MESSAGE * len(excess)
-        blocks.message = (
-            mean.index_select(0, which),
-            [excess[i] for i in chosen] if is_large else excess.index_select(0, which),
-        )
+        grid, (mean, excess) = self._index(times * self.n_envs + envs), self.messages
+        if len(mean) == 1:
+            blocks.message = mean, excess
+        else:
+            which, is_large = self._index(chosen), excess.nbytes > LARGE_MESSAGE * len(excess)
+            excesses = [excess[index] for index in chosen] if is_large else excess.index_select(0, which)
+            blocks.message = mean.index_select(0, which), excesses
         blocks.restarts, blocks.beta = self.restarts.view(-1)[grid], self.beta
         if self.scale is not None and isinstance(self.beta, th.Tensor):
             blocks.beta, blocks.scale = self.beta.view(-1)[grid], self.scale.view(-1)[grid]

@@ -32,8 +32,8 @@ class _PerThread(threading.local):
         # In torch 2.11, `torch.compile` would read defaults on the class in place of a thread's own values.
         self.is_acting = False
         self.action_dist: CoherentDistribution | None = None
-        #: The source of the noise while a rollout is collected
         self.shortcut: Shortcut | None = None
+        self.takes_shortcut = False
 
     def __reduce__(self) -> tuple[type, tuple]:
         """A copy of a policy takes no part in what the original is doing."""

@@ -116,7 +116,7 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
         collector.init_callback(self)
         self._message, self._is_collecting = None, True
         try:
-            with self.policy.collecting():
+            with self.policy.running():
                 complete = loop(env, collector, rollout_buffer, *args, **kwargs)
         finally:
             self._is_collecting = False
@@ -135,7 +135,7 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
         train = super().train
         # A user's loop or buffer may pair a minibatch's returns with its observations.
         shuffles = is_stock(train) and is_stock(type(self.rollout_buffer).get) and self._critic_needs_single_steps()
-        with self.rollout_buffer.shuffling_critic_steps() if shuffles else contextlib.nullcontext():
+        with self.policy.running(), self.rollout_buffer.shuffling_critic_steps() if shuffles else contextlib.nullcontext():
             train()
 
     def _critic_needs_single_steps(self) -> bool:

@@ -171,24 +171,45 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
             return method(*args, **kwargs)
 
     @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
-        """Act faster for one rollout, unless a user's class or modules might do more than SB3's."""
+    def running(self) -> Iterator[None]:
+        """Take the shortcut for one rollout or update, unless a user's class or modules might do more than SB3's."""
+        thread = self._thread
         is_stock = type(self) is CoherentActorCriticPolicy and type(self.action_dist) in COHERENT_FORMS.values()
+        if is_stock and not (thread.shortcut and thread.shortcut.is_current):
+            thread.shortcut = Shortcut.of(self)
         try:
-            self._thread.shortcut = Shortcut.of(self) if is_stock else None
+            thread.takes_shortcut = is_stock and self.is_adopted and bool(thread.shortcut and thread.shortcut.is_current)
             yield
         finally:
-            self._thread.shortcut = self.action_dist.draw = None
+            thread.takes_shortcut, self.action_dist.draw = False, None
+
+    def _shortcut(self) -> Shortcut | None:
+        thread = self._thread
+        return thread.shortcut if thread.takes_shortcut and thread.shortcut and not thread.shortcut.has_hooks else None
+
+    def _distribution_by(self, shortcut: Shortcut, obs: PyTorchObs) -> Distribution:
+        (features, mean), distribution = shortcut.actor(obs), self.action_dist
+        distribution.features = features.detach() if features.requires_grad and not self.learn_noise_features else features
+        distribution.weight_log_std, distribution.log_std = self.weight_log_std, self.log_std
+        return distribution.proba_distribution(mean, distribution.log_std)
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        return shortcut.parameters() if recurse and (shortcut := self._shortcut()) else super().parameters(recurse)
+
+    def set_training_mode(self, mode: bool) -> None:
+        (self._shortcut() or super()).set_training_mode(mode)
 
     def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        shortcut, distribution = self._thread.shortcut, self.action_dist
-        if not (shortcut and shortcut.holds and distribution.draw) or deterministic:
+        if deterministic or not ((shortcut := self._shortcut()) and self.action_dist.draw):
             return super().forward(obs, deterministic)
-        distribution.features, mean, values = shortcut(obs)
-        distribution.weight_log_std, distribution.log_std = self.weight_log_std, self.log_std
-        actions = distribution.proba_distribution(mean, distribution.log_std).sample()
+        values, actions = shortcut.critic(obs)[1], self._distribution_by(shortcut, obs).sample()
+        if actions.shape[1:] != (shape := self.action_space.shape or ()):
+            actions = actions.reshape(-1, *shape)
         # The whole rollout is filtered when it ends.
-        return actions.reshape(-1, *self.action_space.shape or ()), values, values.new_full((len(obs),), math.nan)
+        return actions, values, values.new_full(values.shape[:1], math.nan)
+
+    def predict_values(self, obs: PyTorchObs) -> Tensor:
+        return shortcut.critic(obs)[1] if (shortcut := self._shortcut()) else super().predict_values(obs)
 
     def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Distribution:
         return self._noting_latent(super()._get_action_dist_from_latent, latent_pi)
@@ -201,6 +222,9 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         blocks = history_of(actions)
         if blocks is None and self.training:
             self._warn_of_no_history()
+        if blocks is not None and (shortcut := self._shortcut()):
+            distribution, critic_obs = self._distribution_by(shortcut, obs), obs if blocks.critic is None else blocks.critic[0]
+            return shortcut.critic(critic_obs)[1], distribution.log_prob(actions), distribution.entropy()
         if blocks is None or blocks.critic is None:
             return super().evaluate_actions(obs, actions)
         if not (self._has_stock_parts and type(self.mlp_extractor) is MlpExtractor):

@@ -136,10 +136,11 @@ class _Likelihood(th.autograd.Function):
     def _gradients(ctx: Any, of_log_prob: Tensor, of_entropy: Tensor) -> tuple[Tensor | None, ...]:
         factor, innovation = ctx.factors.factor, ctx.factors.innovation
         weight_std, action_std, scale, mean = ctx.constants
-        steps = factor.shape[-1]
-        inverse = th.linalg.solve_triangular(factor, th.eye(steps, dtype=factor.dtype, device=factor.device), upper=False)
+        # Solving from the right, and multiplying by rows, give the same in half the time on AMD's processors.
+        identity = th.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+        inverse = th.linalg.solve_triangular(factor, identity, upper=False, left=False)
         weighted = of_log_prob.mT.unsqueeze(-1) * innovation
-        of_residuals = (inverse.mT @ weighted).neg_()
+        of_residuals = (weighted.mT @ inverse).neg_().mT
 
         # Twice the gradient of the covariance, made symmetric
         lower = (weighted * innovation.mT).tril_()
@@ -159,5 +160,5 @@ class _Likelihood(th.autograd.Function):
         of_features = None
         if ctx.needs_input_grad[0]:
             of_features = (of_loadings * weight_std.unsqueeze(1)).sum(1)[..., :-1] * (1 if scale is None else scale[..., None])
-        of_weight_log_std = of_loadings.mul_(loadings).sum((0, 2))
+        of_weight_log_std = of_loadings.mul_(loadings).sum(2).sum(0)
         return of_features, of_residuals.squeeze(-1).mT, of_weight_log_std, of_action_log_std

@@ -203,7 +203,7 @@ def factorize(
 
     covariance = th.addcmul(correlation[..., :-1, :-1] * (loadings @ loadings.mT), excess @ loadings.mT, inherited.mT)
     factor = cholesky(covariance, action_std)
-    residuals = th.addcmul(residuals.mT.unsqueeze(-1), inherited, loadings @ mean.unsqueeze(-1), value=-1)
+    residuals = th.addcmul(residuals.mT.unsqueeze(-1), inherited, (mean.unsqueeze(-2) @ loadings.mT).mT, value=-1)
     return Factors(loadings, excess, correlation, left, factor, th.linalg.solve_triangular(factor, residuals, upper=False))
 
 
@@ -234,7 +234,7 @@ def cholesky(covariance: Tensor, action_std: Tensor) -> Tensor:
 
 
 def _times_excess(loadings: Tensor, excess: Tensor) -> Tensor:
-    return loadings @ excess if excess.shape[-2] == excess.shape[-1] else (loadings @ excess.mT).neg_() @ excess
+    return loadings @ excess if excess.shape[-2] == excess.shape[-1] else (excess @ loadings.mT).neg_().mT @ excess
 
 
 def _powers(steps: int, beta: float | Tensor, dtype: th.dtype, device: th.device) -> tuple[Tensor, Tensor]:

@@ -44,12 +44,12 @@ class Jacobian:
         return th.cat(parts, dim=-1).sum(-1)
 
     def add_transposed_times(self, totals: ByWeight, factors: Tensor, scales: dict[Tensor, float]) -> None:
-        """Add a multiple of :meth:`transposed_times` to each of some contiguous totals, in place."""
+        """Add a multiple of :meth:`transposed_times` to each of some totals, in place."""
         row, add_product = factors.unsqueeze(-2), Tensor.addmm_ if factors.dim() == 1 else Tensor.baddbmm_
         for weight, total in totals.items():
             for left, right in self.terms[weight]:
                 if right is None:
-                    add_product(total.view(*row.shape[:-1], -1), row, left, alpha=scales[weight])
+                    total.add_((row @ left).view(total.shape), alpha=scales[weight])
                 else:
                     add_product(total, left.mT * row, right, alpha=scales[weight])
 

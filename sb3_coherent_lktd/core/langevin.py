@@ -1,4 +1,4 @@
-"""The steps of *A Sampling Framework for Value-Based Reinforcement Learning*, as pure functions.
+"""The steps of *A Sampling Framework for Value-Based Reinforcement Learning*, as functions that hold no state.
 
 Conventions, for all of LKTD:
 
@@ -34,6 +34,8 @@ class StepSettings(NamedTuple):
     temperature: float
     #: σ², or (chains, 1) of them
     variance: float | Tensor
+    #: How many steps this one's forecast stands for. Its decay and its variance are so many times those of one.
+    forecasts: int = 1
 
 
 class Noise(NamedTuple):
@@ -58,6 +60,29 @@ def kalman_step(weights: Sequence[Tensor], linearization: Linearization, setting
     forecast, step_sizes = _forecast(weights, settings, noise, jacobian.terms)
     observed = errors - noise.observations * (damping * settings.temperature) ** 0.5
     return _analysis(forecast, jacobian, observed, step_sizes, damping) if forecast else {}
+
+
+def analyse_in_place(linearization: Linearization, step_sizes: dict[Tensor, float], variance: float, noise: Tensor) -> bool:
+    """Add to one chain's weights what :func:`kalman_step` returns with no forecast, and form no increments.
+
+    There is no way back from that. So nothing is done, and the result is ``False``, unless the step is sure to be finite
+    and needs neither float64 nor parts.
+
+    :param step_sizes: ε, for each weight that moves.
+    :param noise: (n,), normal draws whose variance is the temperature.
+    """
+    (errors, jacobian), damping = linearization, 2 * variance
+    if len(errors) > MAX_ROWS or not step_sizes:
+        return False
+    gram = jacobian.gram(step_sizes)
+    diagonal = gram.diagonal().add_(damping)
+    factors = th.linalg.solve_ex(gram, errors.sub(noise, alpha=math.sqrt(damping))).result
+    trace, squares, loss = th.stack([diagonal.sum(), factors.dot(factors), errors.dot(errors)]).tolist()
+    most_squared_length = max(step_sizes.values()) * trace * squares
+    if not (trace <= FLOAT32_CONDITIONING * damping and most_squared_length + loss < th.finfo(errors.dtype).max):
+        return False
+    jacobian.add_transposed_times({weight: weight for weight in step_sizes}, factors, step_sizes)
+    return True
 
 
 def augmented_step(
@@ -130,11 +155,12 @@ def _spans(n: int) -> list[slice]:
 def _forecast(
     weights: Sequence[Tensor], settings: StepSettings, noise: Noise, used: Container[Tensor]
 ) -> tuple[ByWeight, dict[Tensor, float]]:
-    """Return δ = w - εθ / 2σθ², one Langevin step under the prior, and ε, for those weights that are used."""
+    """Return δ = w - εθ / 2σθ², a Langevin step under the prior, and ε, for those weights that are used."""
     forecast, step_sizes = {}, {}
     for weight, draw, size, prior_std in zip(weights, noise.weights, settings.step_sizes, settings.prior_stds, strict=True):
         if weight in used:
-            forecast[weight] = (draw * math.sqrt(size * settings.temperature)).add_(weight, alpha=-size / (2 * prior_std**2))
+            time = size * settings.forecasts
+            forecast[weight] = (draw * math.sqrt(time * settings.temperature)).add_(weight, alpha=-time / (2 * prior_std**2))
             step_sizes[weight] = size
     return forecast, step_sizes
 

@@ -46,7 +46,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
     :param learning_rate: The step size ε, or a schedule of it.
     :param max_grad_norm: Most norm of the mean squared error's gradient. By default there is no clipping.
     :param temperature: 1/β. 1 samples the posterior itself, and 0 turns the noise off. By default 0.001.
-        If one is given, the default ``estimator`` of ``predict_q`` is ``"ensemble"``, the chain's own samples.
+        If one is given, every step has its own forecast, and ``predict_q`` reports the chain's samples by default.
     :param prior_std: σθ, the standard deviation of each parameter's Gaussian prior.
     :param td_error_std: σ, the observation noise. By default 0.5, unless the TD errors call for a far other one.
     :param method: ``"kalman"`` is Algorithm 1, on the network's Jacobian. ``"augmented"`` is Algorithm 2.
@@ -157,6 +157,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
                 self._sampler.error_scale = ErrorScale(optimizer.defaults["td_error_std"], self.lr_schedule(1))
             if self._loaded_format is None:
                 self._has_own_temperature = self.temperature is not None
+            optimizer.default_temperature = None if self._has_own_temperature else DEFAULTS["temperature"]
             self.settings.update({name: optimizer.defaults[name] for name in SAMPLER if getattr(self, name) is None})
             optimizer.settings = self.settings
             if self.init_from_prior:

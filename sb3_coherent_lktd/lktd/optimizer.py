@@ -18,6 +18,9 @@ from sb3_coherent_lktd.lktd.settings import ARGUMENTS, PER_GROUP, SAMPLER, Group
 from sb3_coherent_lktd.lktd.tracer import BackwardTracer
 
 MEASURE_INTERVAL = 50
+#: At the default temperature one forecast stands for so many steps, or for fewer if the prior would otherwise shrink the
+#: weights by more than this share at once.
+FORECAST_INTERVAL, MAX_DECAY = 16, 0.01
 #: With these in a saved group, a stock model's Adam can take our state in ``set_parameters`` and go on.
 _ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0}
 
@@ -32,7 +35,7 @@ class LKTD(th.optim.Optimizer):
     :param params: Parameters, or groups of them. A group may have its own ``lr``, ``temperature`` and ``prior_std``.
     :param lr: The step size ε.
     :param temperature: 1/β. 1 samples the posterior itself, and 0 turns the noise off. By default 0.0001.
-        If one is given, :class:`QEnsembleCallback` reports the chain's samples, and not the values that are solved for.
+        If one is given, every step has its own forecast, and :class:`QEnsembleCallback` reports the chain's samples.
     :param prior_std: σθ, the standard deviation of each parameter's Gaussian prior.
     :param td_error_std: σ, the standard deviation of the observation noise.
     :param method: ``"kalman"`` is Algorithm 1, on the network's Jacobian. ``"augmented"`` is Algorithm 2.
@@ -43,7 +46,8 @@ class LKTD(th.optim.Optimizer):
     :param loss_scale: The loss over the mean of half squared errors: 2 for ``mse_loss``.
     """
 
-    _has_own_temperature = False
+    #: The temperature that nobody has chosen, or ``None`` if one was given
+    default_temperature: float | None = SamplerSettings.temperature
 
     def __init__(
         self,
@@ -60,7 +64,8 @@ class LKTD(th.optim.Optimizer):
         population: int | None = None,
         loss_scale: float = 1.0,
     ) -> None:
-        self._has_own_temperature = temperature is not None
+        if temperature is not None:
+            self.default_temperature = None
         given = locals() | {"temperature": SamplerSettings.temperature if temperature is None else temperature}
         defaults = checks.read_all(ARGUMENTS, {name: given[name] for name in ARGUMENTS})
         self.settings: Any = SamplerSettings(**{name: defaults[name] for name in SAMPLER})
@@ -71,7 +76,7 @@ class LKTD(th.optim.Optimizer):
             warnings.warn(f"{checks.listed(unused)}: no effect unless `method` is 'augmented'.", stacklevel=2)
 
     def _start(self) -> None:
-        self._tracer, self._steps = BackwardTracer(), 0
+        self._tracer, self._steps, self._owed_forecasts = BackwardTracer(), 0, 0
         #: What ``population="replay"`` stands for, which only a model can say
         self.replay_size: Callable[[], int | None] = lambda: None
         #: The errors, and the squared changes that drift and noise make in the outputs, at every 50th step.
@@ -79,8 +84,7 @@ class LKTD(th.optim.Optimizer):
 
     @property
     def has_default_temperature(self) -> bool:
-        defaults = all(group["temperature"] == SamplerSettings.temperature for group in self.param_groups)
-        return defaults and not self._has_own_temperature
+        return all(group["temperature"] == self.default_temperature for group in self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. The first decides the settings that all share."""
@@ -120,7 +124,8 @@ class LKTD(th.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         groups: list[Any] = self.param_groups
-        return super().__getstate__() | {"param_groups": [group.own for group in groups], "settings": self.settings}
+        kept = {"settings": self.settings, "default_temperature": self.default_temperature}
+        return super().__getstate__() | kept | {"param_groups": [group.own for group in groups]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Serve ``load_state_dict``, and copies, which need their own hooks. Both bring the groups as plain dicts."""
@@ -196,6 +201,21 @@ class LKTD(th.optim.Optimizer):
             return result, result
         return result, self._tracer.from_backward(self.param_groups[0]["loss_scale"])
 
+    def _take_forecasts(self, is_measured: bool) -> int:
+        """Return how many steps the forecast of this one stands for, which may be none.
+
+        The forecast costs as much as the analysis, and at the default temperature hardly matters. So it is put off, and
+        made for several steps at once. A step that is measured for the logs has its own, so that they describe one step.
+        """
+        if is_measured or not self.has_default_temperature:
+            return 1
+        self._owed_forecasts += 1
+        decay = max(group["lr"] / (2 * group["prior_std"] ** 2) for group in self.param_groups)
+        if self._owed_forecasts < FORECAST_INTERVAL and (self._owed_forecasts + 1) * decay <= MAX_DECAY:
+            return 0
+        owed, self._owed_forecasts = self._owed_forecasts, 0
+        return owed
+
     def _move(self, linearization: Linearization, offsets: Tensor | None, decay: float) -> Tensor | None:
         """Take Algorithm 1's step, or an inner one of Algorithm 2, whose offsets come in and go out."""
         (errors, jacobian), is_kalman = linearization, self.settings.method == "kalman"
@@ -207,10 +227,18 @@ class LKTD(th.optim.Optimizer):
             return offsets
         weights, step_sizes, prior_stds, temperatures = zip(*rows, strict=True)
         variance = self.settings.td_error_std**2 * len(errors) / (self.param_groups[0]["population"] or len(errors))
+        is_measured = offsets is None and self._steps % MEASURE_INTERVAL == 0
+        forecasts = self._take_forecasts(is_measured) if is_kalman else 1
+        if not forecasts:
+            terms, draws = jacobian.terms, th.empty_like(errors).normal_(std=math.sqrt(temperatures[0]))
+            moving = {weight: size for weight, size, *_ in rows if weight in terms}
+            with th.inference_mode():
+                if langevin.analyse_in_place(Linearization(errors, Jacobian(terms)), moving, variance, draws):
+                    return None
         noise = langevin.draw_noise(weights, errors, auxiliary=not is_kalman)
 
         def step_at(temperature: float) -> tuple[ByWeight, Tensor | None]:
-            settings = langevin.StepSettings(step_sizes, prior_stds, temperature, variance)
+            settings = langevin.StepSettings(step_sizes, prior_stds, temperature, variance, forecasts)
             if not is_kalman:
                 start = th.zeros_like(errors) if offsets is None else offsets
                 return langevin.augmented_step(weights, linearization, settings, noise, start, self.settings.alpha)
@@ -225,7 +253,7 @@ class LKTD(th.optim.Optimizer):
         if not math.isfinite(length := norm([errors, *increments.values()])):  # One check, as a GPU has to wait for each.
             checks.check_finite("loss", errors.dot(errors).item())
             checks.check_finite("weights after an LKTD step (lower the learning rate, or raise `td_error_std`)", length)
-        if increments and offsets is None and self._steps % MEASURE_INTERVAL == 0:
+        if increments and is_measured:
             self.measurements.add_step(errors, jacobian.times(increments), jacobian.times(step_at(0)[0]))
         if increments:
             th._foreach_add_([*increments], [*increments.values()])
