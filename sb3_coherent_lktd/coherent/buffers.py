@@ -116,8 +116,8 @@ class CoherentRolloutBuffer(RolloutBuffer):
         rows = int(span) if span <= lengths.min() <= lengths.max() <= CHUNK_LENGTH and 2 * span < size else None
         # All stored messages share one shape. If the incoming one has another rank, store full matrices.
         stored_rows = rows if message is None or message.excess.shape[2] == rows else None
-        if len(lengths) == 1 and message is not None and message.mean.dtype == dtype:
-            self.messages = message  # A2C's rollouts are so short that a copy would show in the time.
+        if len(lengths) == 1 and message is not None and message.excess.shape[2] == (stored_rows or size):
+            self.messages = message = Message(*(part.to(dtype, copy=True) for part in message))
         else:
             shape, ends = (len(lengths) * self.n_envs, len(weight_std)), ((), (stored_rows or size,))
             self.messages = Message(*(features.new_empty(*shape, *end, size, dtype=dtype) for end in ends))

@@ -21,6 +21,7 @@ from sb3_coherent_lktd.coherent.distributions import COHERENT_FORMS, CoherentNor
 from sb3_coherent_lktd.coherent.layer import CoherentLayer, CoherentPolicy, Draw
 from sb3_coherent_lktd.coherent.optimizers import make_optimizer
 from sb3_coherent_lktd.coherent.overrides import enclose, overridden
+from sb3_coherent_lktd.coherent.settings import NoiseSettings
 from sb3_coherent_lktd.coherent.shortcut import Shortcut
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.calls import hooked
@@ -38,15 +39,19 @@ DEFAULT_WEIGHT_STD = 0.6  # over the square root of the number of features
 Evaluation = tuple[Tensor, Tensor, Tensor | None]
 
 
-def resolve_log_std_init(action_std_init: float | None, log_std_init: Any) -> float:
-    """Return the starting ``log_std`` from the two arguments that can set it."""
-    log_std = checks.optional(checks.finite)("log_std_init", log_std_init)
+def resolve_log_std_init(settings: NoiseSettings, log_std_init: Any) -> float:
+    """Return the starting ``log_std`` from the two arguments that can set it.
+
+    ``log_std_init`` comes from a config for the stock class, where it is all of the noise. So it leaves room for the
+    default weight noise, or the same config would explore a fifth more than it was tuned to.
+    """
+    action_std, log_std = settings.action_std_init, checks.optional(checks.finite)("log_std_init", log_std_init)
     if log_std is None:
-        return math.log(action_std_init or DEFAULT_ACTION_STD)
-    if action_std_init is not None and not math.isclose(log_std, math.log(action_std_init), abs_tol=1e-6):
-        raise ValueError(
-            f"`action_std_init`={action_std_init} and `log_std_init`={log_std} set the same noise to two values. Give one."
-        )
+        return math.log(action_std or DEFAULT_ACTION_STD)
+    if action_std is None:
+        return log_std + math.log(DEFAULT_ACTION_STD) if settings.weight_std_init is None else log_std
+    if not math.isclose(log_std, math.log(action_std), abs_tol=1e-6):
+        raise ValueError(f"`action_std_init`={action_std} and `log_std_init`={log_std} both set the action noise. Give one.")
     return log_std
 
 
@@ -111,7 +116,7 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         return self.log_std.detach()[:, None] + relative.log()
 
     def _initial_log_std(self) -> float:
-        return resolve_log_std_init(self.noise_settings.action_std_init, self._given_log_std)
+        return resolve_log_std_init(self.noise_settings, self._given_log_std)
 
     def count_features(self) -> int:
         return self.mlp_extractor.latent_dim_pi
@@ -197,7 +202,10 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         return shortcut.parameters() if recurse and (shortcut := self._shortcut()) else super().parameters(recurse)
 
     def set_training_mode(self, mode: bool) -> None:
-        (self._shortcut() or super()).set_training_mode(mode)
+        if shortcut := self._shortcut():
+            shortcut.set_training_mode(mode)
+        else:
+            super().set_training_mode(mode)
 
     def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         if deterministic or not ((shortcut := self._shortcut()) and self.action_dist.draw):

@@ -24,7 +24,7 @@ class CoherentPPO(CoherentOnPolicyAlgorithm, PPO):
     :param weight_std_init: Starting standard deviation of every weight in the last layer, and of its bias.
         By default it follows the action noise and the layer's width.
     :param action_std_init: Starting standard deviation of the independent action noise (default 0.8).
-        ``log_std_init`` in ``policy_kwargs`` sets the same thing.
+        Without it, ``log_std_init`` in ``policy_kwargs`` sets the size of the two noises together.
     :param learn_action_std: Whether the independent noise is trained (default ``True``).
     :param learn_noise_features: Whether gradients reach the features through the noise's covariance
         as well as through the mean (default ``False``).

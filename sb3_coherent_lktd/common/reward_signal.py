@@ -20,6 +20,8 @@ _STEPS_PER_COLUMN = 3
 _ROUNDING = 1e-5
 #: An episode's mean counts as that of at most so many steps, because the regression's bias does not average out.
 _MOST_EVIDENCE = 100
+#: The standard error of the kurtosis of n uniform draws, times the root of n
+_UNIFORM_ERROR = 1.15
 _CRITICAL_Z = -special.ndtri(FALSE_ALARMS / 2)
 
 
@@ -87,7 +89,7 @@ class _CostFit:
     """The least-squares fit of an episode's rewards by a constant and by as many action costs as its length allows."""
 
     def __init__(self, costs: np.ndarray, rewards: np.ndarray) -> None:
-        self.steps, self.width = len(rewards), max(len(rewards) // _STEPS_PER_COLUMN - 1, 0)
+        self.rewards, self.steps, self.width = rewards, len(rewards), max(len(rewards) // _STEPS_PER_COLUMN - 1, 0)
         self.means, self.scales = _moments(costs[:, : self.width])
         design = np.c_[np.ones(self.steps), (costs[:, : self.width] - self.means) / self.scales]
         self.basis, self.singular_values, self.directions = _column_space(design)
@@ -99,7 +101,9 @@ class _CostFit:
         self.noise_std = np.sqrt(self.squared_error / self.freedom)
 
     def is_more_than_noise(self, actions: np.ndarray) -> bool:
-        return self.noise_std > self.rounding and (self._is_predictable(actions) or self._has_spike() or self._is_skewed())
+        if self.noise_std <= self.rounding:
+            return False
+        return self._is_predictable(actions) or self._has_spike() or self._is_skewed() or self._has_two_levels()
 
     def _is_predictable(self, actions: np.ndarray) -> bool:
         """An F-test of whether the last residual or the action predicts the next residual, as with most dense rewards."""
@@ -120,6 +124,16 @@ class _CostFit:
         """Rewards that come too often to be spikes, at random times, still lie on one side of the others."""
         skewness = np.mean((self.residuals / self.noise_std) ** 3)
         return abs(skewness) > _CRITICAL_Z * np.sqrt(6 / self.steps)
+
+    def _has_two_levels(self) -> bool:
+        """Successes that come about as often as failures are not skewed, and may depend only on what was observed.
+
+        The kurtosis less the squared skewness is 1 for two values, and 3 for Gaussian noise. The test allows for uniform
+        noise, which has 1.8. It reads the rewards themselves, since the error of the fit blurs the residuals' two levels.
+        """
+        scaled = (self.rewards - self.rewards.mean()) / self.rewards.std()
+        is_flat = np.mean(scaled**4) - np.mean(scaled**3) ** 2 < 1.8 - _CRITICAL_Z * _UNIFORM_ERROR / np.sqrt(self.steps)
+        return is_flat and 2 * self.noise_std**2 > self.rewards.var()
 
     def lead_over(self, other: _Summary) -> float:
         """Return how much more this episode would have paid for another's actions, over the least lead that is significant.

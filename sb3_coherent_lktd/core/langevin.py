@@ -62,26 +62,27 @@ def kalman_step(weights: Sequence[Tensor], linearization: Linearization, setting
     return _analysis(forecast, jacobian, observed, step_sizes, damping) if forecast else {}
 
 
-def analyse_in_place(linearization: Linearization, step_sizes: dict[Tensor, float], variance: float, noise: Tensor) -> bool:
-    """Add to one chain's weights what :func:`kalman_step` returns with no forecast, and form no increments.
+def analyse_in_place(weights: Sequence[Tensor], linearization: Linearization, settings: StepSettings, noise: Tensor) -> bool:
+    """Add to one chain's weights what :func:`kalman_step` returns with no forecast, without forming the increments.
 
-    There is no way back from that. So nothing is done, and the result is ``False``, unless the step is sure to be finite
-    and needs neither float64 nor parts.
+    That cannot be undone. So nothing is done, and the result is ``False``, unless the step is sure to be finite and needs
+    neither float64 nor parts.
 
-    :param step_sizes: ε, for each weight that moves.
-    :param noise: (n,), normal draws whose variance is the temperature.
+    :param noise: (n,), standard normal draws for the observations.
     """
-    (errors, jacobian), damping = linearization, 2 * variance
+    (errors, jacobian), damping = linearization, 2 * float(settings.variance)
+    step_sizes = {weight: size for weight, size in zip(weights, settings.step_sizes, strict=True) if weight in jacobian.terms}
     if len(errors) > MAX_ROWS or not step_sizes:
         return False
-    gram = jacobian.gram(step_sizes)
-    diagonal = gram.diagonal().add_(damping)
-    factors = th.linalg.solve_ex(gram, errors.sub(noise, alpha=math.sqrt(damping))).result
-    trace, squares, loss = th.stack([diagonal.sum(), factors.dot(factors), errors.dot(errors)]).tolist()
-    most_squared_length = max(step_sizes.values()) * trace * squares
-    if not (trace <= FLOAT32_CONDITIONING * damping and most_squared_length + loss < th.finfo(errors.dtype).max):
-        return False
-    jacobian.add_transposed_times({weight: weight for weight in step_sizes}, factors, step_sizes)
+    with th.inference_mode():
+        gram = jacobian.gram(step_sizes)
+        diagonal = gram.diagonal().add_(damping)
+        factors = th.linalg.solve_ex(gram, errors.sub(noise, alpha=math.sqrt(damping * settings.temperature))).result
+        trace, squares, loss = th.stack([diagonal.sum(), factors.dot(factors), errors.dot(errors)]).tolist()
+        most_squared_length = max(step_sizes.values()) * trace * squares
+        if not (trace <= FLOAT32_CONDITIONING * damping and most_squared_length + loss < th.finfo(errors.dtype).max):
+            return False
+        jacobian.add_transposed_times({weight: weight for weight in step_sizes}, factors, step_sizes)
     return True
 
 

@@ -1,8 +1,9 @@
 """Langevinized Kalman temporal difference learning, as a torch optimizer."""
 
+import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch as th
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from sb3_coherent_lktd.common import checks
+from sb3_coherent_lktd.common.calls import keeping_rng
 from sb3_coherent_lktd.core import langevin
 from sb3_coherent_lktd.core.jacobian import ByWeight, Jacobian, Linearization, norm
 from sb3_coherent_lktd.lktd.logs import StepMeans
@@ -23,6 +25,8 @@ MEASURE_INTERVAL = 50
 FORECAST_INTERVAL, MAX_DECAY = 16, 0.01
 #: With these in a saved group, a stock model's Adam can take our state in ``set_parameters`` and go on.
 _ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0}
+#: From the settings and the noise to one batch's increments, and Algorithm 2's offsets
+_Step = Callable[[langevin.StepSettings, langevin.Noise], tuple[ByWeight, Tensor | None]]
 
 
 class LKTD(th.optim.Optimizer):
@@ -76,7 +80,7 @@ class LKTD(th.optim.Optimizer):
             warnings.warn(f"{checks.listed(unused)}: no effect unless `method` is 'augmented'.", stacklevel=2)
 
     def _start(self) -> None:
-        self._tracer, self._steps, self._owed_forecasts = BackwardTracer(), 0, 0
+        self._tracer, self._steps = BackwardTracer(), 0
         #: What ``population="replay"`` stands for, which only a model can say
         self.replay_size: Callable[[], int | None] = lambda: None
         #: The errors, and the squared changes that drift and noise make in the outputs, at every 50th step.
@@ -201,25 +205,21 @@ class LKTD(th.optim.Optimizer):
             return result, result
         return result, self._tracer.from_backward(self.param_groups[0]["loss_scale"])
 
-    def _take_forecasts(self, is_measured: bool) -> int:
+    def _draw_forecasts(self) -> int:
         """Return how many steps the forecast of this one stands for, which may be none.
 
-        The forecast costs as much as the analysis, and at the default temperature hardly matters. So it is put off, and
-        made for several steps at once. A step that is measured for the logs has its own, so that they describe one step.
+        The forecast costs as much as the analysis, and at the default temperature it hardly matters. So one step in k has a
+        forecast, with k times the decay and the variance. The steps are drawn at random, so that there is no count to save.
         """
-        if is_measured or not self.has_default_temperature:
+        if self.settings.method != "kalman" or not self.has_default_temperature:
             return 1
-        self._owed_forecasts += 1
         decay = max(group["lr"] / (2 * group["prior_std"] ** 2) for group in self.param_groups)
-        if self._owed_forecasts < FORECAST_INTERVAL and (self._owed_forecasts + 1) * decay <= MAX_DECAY:
-            return 0
-        owed, self._owed_forecasts = self._owed_forecasts, 0
-        return owed
+        interval = FORECAST_INTERVAL if FORECAST_INTERVAL * decay <= MAX_DECAY else max(int(MAX_DECAY / decay), 1)
+        return interval if th.rand(()).item() * interval < 1 else 0
 
     def _move(self, linearization: Linearization, offsets: Tensor | None, decay: float) -> Tensor | None:
         """Take Algorithm 1's step, or an inner one of Algorithm 2, whose offsets come in and go out."""
-        (errors, jacobian), is_kalman = linearization, self.settings.method == "kalman"
-        rows = []
+        errors, rows = linearization.errors, []
         for group in self.param_groups:
             values = decay * group["lr"], group["prior_std"], group["temperature"]
             rows += [(weight, *values) for weight in group["params"] if weight.requires_grad]
@@ -227,36 +227,54 @@ class LKTD(th.optim.Optimizer):
             return offsets
         weights, step_sizes, prior_stds, temperatures = zip(*rows, strict=True)
         variance = self.settings.td_error_std**2 * len(errors) / (self.param_groups[0]["population"] or len(errors))
+        settings = langevin.StepSettings(step_sizes, prior_stds, max(temperatures), variance, self._draw_forecasts())
+        step = functools.partial(self._increments, weights, linearization, offsets)
         is_measured = offsets is None and self._steps % MEASURE_INTERVAL == 0
-        forecasts = self._take_forecasts(is_measured) if is_kalman else 1
-        if not forecasts:
-            terms, draws = jacobian.terms, th.empty_like(errors).normal_(std=math.sqrt(temperatures[0]))
-            moving = {weight: size for weight, size, *_ in rows if weight in terms}
-            with th.inference_mode():
-                if langevin.analyse_in_place(Linearization(errors, Jacobian(terms)), moving, variance, draws):
-                    return None
-        noise = langevin.draw_noise(weights, errors, auxiliary=not is_kalman)
+        if is_measured and not settings.forecasts:
+            with keeping_rng(errors.device):  # Measuring must not change the run.
+                self._measure(step, linearization, settings, langevin.draw_noise(weights, errors))
+        if not settings.forecasts and langevin.analyse_in_place(weights, linearization, settings, th.randn_like(errors)):
+            return None
 
-        def step_at(temperature: float) -> tuple[ByWeight, Tensor | None]:
-            settings = langevin.StepSettings(step_sizes, prior_stds, temperature, variance, forecasts)
-            if not is_kalman:
-                start = th.zeros_like(errors) if offsets is None else offsets
-                return langevin.augmented_step(weights, linearization, settings, noise, start, self.settings.alpha)
-            terms = jacobian.terms  # Finding them may take autograd. The rest is plain arithmetic, and faster without it.
-            with th.inference_mode():
-                return langevin.kalman_step(weights, Linearization(errors, Jacobian(terms)), settings, noise), None
-
-        increments, next_offsets = step_at(max(temperatures))
-        for temperature in {*temperatures} - {max(temperatures)}:  # Each group moves as if all had its temperature.
+        noise = langevin.draw_noise(weights, errors, auxiliary=self.settings.method != "kalman")
+        increments, next_offsets = step(settings, noise)
+        for temperature in {*temperatures} - {settings.temperature}:  # Each group moves as if all had its temperature.
             own = {weight for weight, *_, its in rows if its == temperature}
-            increments |= {weight: step for weight, step in step_at(temperature)[0].items() if weight in own}
+            tempered = step(settings._replace(temperature=temperature), noise)[0]
+            increments |= {weight: increment for weight, increment in tempered.items() if weight in own}
         if not math.isfinite(length := norm([errors, *increments.values()])):  # One check, as a GPU has to wait for each.
             checks.check_finite("loss", errors.dot(errors).item())
             checks.check_finite("weights after an LKTD step (lower the learning rate, or raise `td_error_std`)", length)
-        if increments and is_measured:
-            self.measurements.add_step(errors, jacobian.times(increments), jacobian.times(step_at(0)[0]))
+        if is_measured and settings.forecasts:
+            self._measure(step, linearization, settings, noise)
         if increments:
             th._foreach_add_([*increments], [*increments.values()])
         # If all of a step's memory were freed, it would go back to the system, and be faulted in again at every step.
         self._last_increments = increments
         return next_offsets
+
+    def _increments(
+        self,
+        weights: Sequence[Tensor],
+        linearization: Linearization,
+        offsets: Tensor | None,
+        settings: langevin.StepSettings,
+        noise: langevin.Noise,
+    ) -> tuple[ByWeight, Tensor | None]:
+        errors, jacobian = linearization
+        if self.settings.method != "kalman":
+            start = th.zeros_like(errors) if offsets is None else offsets
+            return langevin.augmented_step(weights, linearization, settings, noise, start, self.settings.alpha)
+        terms = jacobian.terms  # Finding them may take autograd. The rest is plain arithmetic, and faster without it.
+        with th.inference_mode():
+            return langevin.kalman_step(weights, Linearization(errors, Jacobian(terms)), settings, noise), None
+
+    def _measure(
+        self, step: _Step, linearization: Linearization, settings: langevin.StepSettings, noise: langevin.Noise
+    ) -> None:
+        """Record how far a step with its own forecast moves the outputs, with its noise and without."""
+        moved, drifted = (
+            step(settings._replace(forecasts=1, temperature=each), noise)[0] for each in (settings.temperature, 0)
+        )
+        if moved:
+            self.measurements.add_step(linearization.errors, *map(linearization.jacobian.times, (moved, drifted)))

@@ -224,12 +224,15 @@ class BackwardTracer:
             )
             return
         gradients, parameters, check = rows.sum(1), self.parameters, self._differentiator.check_is_due(self._layers)
-        if self._covered == {*parameters} and not check:
+        terms = {}
+        if check or self._covered != {*parameters}:
+            directions = (gradient != 0).to(gradient.dtype)
+            terms = self._differentiator.jacobian(output, uses, parameters, check, directions).terms
+            self._covered = None if self._differentiator.row_by_row or not terms else {*parameters}
+        # A step that has been checked is overheard as any other, so that its rounding does not depend on the checks.
+        if self._covered is not None:
             self._passes.append(_Pass(gradients, _overhear(uses, gradients, self._covered)))
-            return
-        terms = self._differentiator.jacobian(output, uses, parameters, check, (gradient != 0).to(gradient.dtype)).terms
-        self._covered = None if self._differentiator.row_by_row or not terms else {*parameters}
-        if terms:
+        elif terms:
             self._passes.append(_Pass(gradients, lambda: Jacobian(terms)))
 
 

@@ -76,7 +76,7 @@ def test_the_coherent_noise_follows_the_trained_action_noise(algo):
     assert (policy.log_std.exp().mean().item(), policy.weight_log_std.exp().mean().item()) == pytest.approx((0.5, 0.1))
 
 
-@pytest.mark.parametrize("noise", [{"action_std_init": np.exp(-2)}, {"log_std_init": -2}])
+@pytest.mark.parametrize("noise", [{"action_std_init": np.exp(-2)}, {"log_std_init": -2 - np.log(0.8)}])
 def test_changes_are_merged_with_the_models_own_settings(algo, noise):
     plain = make(algo.plain_class, stats_window_size=7, policy_kwargs={"activation_fn": th.nn.ReLU, "log_std_init": 1})
     model = algo.from_plain(plain, policy_kwargs={"beta": 0.1, **noise})

@@ -144,10 +144,16 @@ def test_starting_noise(algo):
     th.testing.assert_close(policy.log_std.exp(), th.full((2,), 0.3))
 
 
-def test_log_std_init_is_honoured_and_scales_the_default_weight_noise(algo):
-    small, large = (make(algo, policy_kwargs={"log_std_init": value}).policy for value in (-2, 0))
-    assert (small.log_std.tolist(), large.log_std.tolist()) == ([-2, -2], [0, 0])
-    th.testing.assert_close(small.weight_log_std + 2, large.weight_log_std)
+@pytest.mark.parametrize("log_std", [-2, 0])
+def test_log_std_init_gives_the_stock_classs_noise_in_all(algo, log_std):
+    policy = make(algo, policy_kwargs={"log_std_init": log_std}).policy
+    total = policy.get_distribution(th.zeros(1, 3)).distribution.scale
+    assert total.flatten().tolist() == pytest.approx([math.exp(log_std)] * 2, rel=0.05)
+    th.testing.assert_close(policy.weight_log_std - log_std, make(algo).policy.weight_log_std)
+
+
+def test_beside_a_weight_noise_log_std_init_is_the_action_noise(algo):
+    assert make(algo, weight_std_init=0.1, policy_kwargs={"log_std_init": -2}).policy.log_std.tolist() == [-2, -2]
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ SIGNALS = {
     "one reward": lambda rng, actions: np.eye(STEPS)[70],
     "a few rewards in a row": lambda rng, actions: np.eye(STEPS)[70:80].sum(0),
     "rewards at random times": lambda rng, actions: rng.random(STEPS) < 0.15,
+    "a success in half of the steps": lambda rng, actions: rng.random(STEPS) < 0.5,
     "a smooth reward": lambda rng, actions: np.sin(np.arange(STEPS) / 30),
     "a better side of an action": lambda rng, actions: actions[:, 0],
 }
@@ -86,6 +87,12 @@ def test_noisy_rewards_are_a_signal_once_their_mean_has_moved(change):
     rng, detector = np.random.default_rng(5), SignalDetector()
     answers = [detector.has_signal(rng.normal(mean, 0.4, STEPS), actions_of(rng), False) for mean in (0, 0, change)]
     assert answers == [False, False, True]
+
+
+def test_a_noisy_cost_with_two_levels_is_no_signal():
+    rng = np.random.default_rng(8)
+    actions = rng.integers(2, size=(STEPS, 1))
+    assert not SignalDetector().has_signal(0.01 * rng.normal(size=STEPS) - actions[:, 0], actions, False)
 
 
 def test_a_cost_for_switching_between_choices_is_no_signal():

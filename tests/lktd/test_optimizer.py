@@ -18,6 +18,8 @@ from tests.lktd import networks, oracle
 
 X, Y = th.linspace(-1, 1, 48).view(8, 6).cos(), th.linspace(-1, 1, 8)
 METHODS = ["kalman", "augmented"]
+#: With a temperature each step has a forecast, which moves even the weights that the loss does not depend on.
+EVERY_WEIGHT_MOVES = {"temperature": 1e-4}
 
 
 def loss_of(network, x=X):
@@ -49,7 +51,7 @@ def test_step_returns_what_the_closure_first_returned(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_scheduler_sets_the_step_size_and_zero_changes_nothing(method):
     network = networks.mlp()
-    optimizer = LKTD(network.parameters(), lr=0.01, method=method)
+    optimizer = LKTD(network.parameters(), lr=0.01, method=method, **EVERY_WEIGHT_MOVES)
     scheduler = th.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: np.float64(epoch == 0))
     start, moved = oracle.flat(network.parameters()), train(network, optimizer)
     scheduler.step()
@@ -174,7 +176,7 @@ def accumulated(network):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_loss_that_it_cannot_follow_is_refused(backward, reason, method):
     network = networks.mlp()
-    optimizer, before = LKTD(network.parameters(), method=method), oracle.flat(network.parameters())
+    optimizer, before = LKTD(network.parameters(), method=method, **EVERY_WEIGHT_MOVES), oracle.flat(network.parameters())
     backward(network)
     with pytest.raises(ValueError, match=reason):
         optimizer.step()

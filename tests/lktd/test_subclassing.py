@@ -174,7 +174,8 @@ def test_a_train_of_ones_own_fills_the_ensemble_and_moves_the_target(algo):
             populations.append(self.policy.optimizer.param_groups[0]["population"])
 
     flat, populations = [], []
-    model = make(Double, ensemble_interval=1, target_update_interval=1, population="replay").learn(24)
+    # With a temperature every step has a forecast, which moves the weights of dead ReLUs too.
+    model = make(Double, ensemble_interval=1, target_update_interval=1, population="replay", temperature=1e-3).learn(24)
     np.testing.assert_array_equal(th.stack([*model.ensemble.members]), flat)
     np.testing.assert_array_equal(oracle.flat(model.q_net_target.parameters()), flat[-2])
     assert (np.diff(flat, axis=0) != 0).all() and populations == [12, 16, 20, 24]
