@@ -1,1 +1,1 @@
-"""CoherentDQN and CoherentDDPG: SB3 classes that choose the ensemble critic's encoding of actions, and its targets."""
+"""CoherentDQN and CoherentDDPG: SB3 algorithms whose critic is an ensemble, trained by LKTD's Kalman step."""

@@ -1,7 +1,8 @@
-"""How an action enters the critic.
+"""How each kind of action enters the critic.
 
-For each kind, Q(s, a) is the dot product of the perceptron's outputs with a direction, and ``encode`` gives the
-perceptron's inputs and that direction.
+For each kind, Q(s, a) is the dot product of a member's outputs with a vector that depends on the action, its *direction*: for
+a Discrete action, a one-hot vector. ``encode`` returns the network's inputs and that direction. An *option* is one of the
+values that a dimension of a discrete action can take.
 """
 
 import math
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 
 class OneOutput(nn.Module):
-    """A Discrete action has an output of its own. Actions are (..., 1) here, as for the subclass."""
+    """One output for each Discrete action, as in DQN. Actions have the shape (..., 1), to match the subclass."""
 
     extra_inputs, dimensions = 0, 1
 
@@ -21,36 +22,36 @@ class OneOutput(nn.Module):
         self.outputs = count
 
     def encode(self, inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """From (..., features) and (..., dimensions) to the same inputs and (..., outputs)."""
+        """Return the (..., features) inputs unchanged, and the (..., outputs) directions of (..., dimensions) actions."""
         return inputs, self.directions(actions, inputs)
 
     def directions(self, actions: Tensor, like: Tensor) -> Tensor:
         return like.new_zeros(*actions.shape[:-1], self.outputs).scatter_(-1, actions, 1.0)
 
     def grouped(self, values: Tensor) -> Tensor:
-        """From (..., outputs) to (..., dimensions, most options), padded with minus infinity."""
+        """Reshape (..., outputs) to (..., dimensions, most options), padded with minus infinity."""
         return values.unsqueeze(-2)
 
     def ungrouped(self, values: Tensor) -> Tensor:
         return values.squeeze(-2)
 
     def best(self, scores: Tensor) -> Tensor:
-        """From (..., outputs) to (..., dimensions)."""
+        """Return the (..., dimensions) actions that maximize (..., outputs) scores."""
         return self.grouped(scores).argmax(-1)
 
     def value(self, values: Tensor, actions: Tensor) -> Tensor:
-        """From (..., outputs) and (..., dimensions) to Q, (...)."""
+        """Return the (...) Q-values of (..., dimensions) actions, given (..., outputs) values."""
         return values.gather(-1, actions).squeeze(-1)
 
     def alternatives(self, values: Tensor, scores: Tensor) -> Tensor:
-        """Return Q for (members, n, outputs) options, with the other dimensions at their best by (n, outputs) scores."""
+        """Return each option's Q-value, (members, n, outputs), when the other dimensions maximize the (n, outputs) scores."""
         return values
 
 
 class OutputPerDimension(OneOutput):
     """Each option of each dimension has an output, and Q is the mean over the dimensions.
 
-    So the cost grows with the sum of the options (*Solving Continuous Control via Q-learning*).
+    So the cost grows with the sum of the dimensions' sizes, not their product (*Solving Continuous Control via Q-learning*).
     """
 
     offsets: Tensor
@@ -84,9 +85,10 @@ class OutputPerDimension(OneOutput):
 
 
 class AsInput(nn.Module):
-    """A Box action, scaled to [-1, 1], follows the observation's inputs, and there is one output.
+    """A Box action, scaled to [-1, 1], is appended to the observation's features, and the network has one output.
 
-    :param length: That of a corner of the box, whatever its dimensions. An observation's inputs have length 1.
+    :param length: The norm of a corner of the box as an input, whatever the number of dimensions. For comparison, the
+        observation's features have the norm ``state_scale``.
     """
 
     outputs = 1

@@ -24,11 +24,12 @@ from sb3_coherent_lktd.common.normalization import Normalizer
 from sb3_coherent_lktd.core.jacobian import Linearization
 from sb3_coherent_lktd.core.langevin import relative_step
 
-#: From an actor's inputs and masks to the actions that explore. It reaches the actor past ``predict`` and ``_predict``, so
-#: that users' overrides of those keep SB3's signatures.
+#: While the actor explores, this holds the function from its inputs and masks to noisy actions. It is a context variable, and
+#: not an argument, so that users' overrides of ``predict`` and ``_predict`` can keep SB3's signatures.
 exploring: contextvars.ContextVar[Callable[..., Tensor] | None] = contextvars.ContextVar("exploring", default=None)
 
-#: A new actor's actions are near the middle of their range.
+#: The scale of the last layer's initial weights. It is small, so that a new actor's actions are near the middle of their
+#: range.
 _OUTPUT_SIZE = 0.1
 _TINY = 1e-12
 
@@ -49,7 +50,7 @@ class AveragedActor(Actor):
 
     @property
     def mu(self) -> nn.Sequential:  # type: ignore[override]
-        """As in SB3, the module that takes (n, features) to actions in [-1, 1]. It shares this actor's weights."""
+        """As in SB3, the module that maps (n, features) to actions in [-1, 1]. It shares this actor's weights."""
         return nn.Sequential(self.normalizer, self.network, nn.Flatten(0, 1), self.head)
 
     def forward(self, obs: PyTorchObs) -> Tensor:
@@ -63,26 +64,30 @@ class AveragedActor(Actor):
 
     @th.no_grad()
     def copy_into(self, plain: Actor) -> None:
-        """Set the weights of a stock actor that has this one's ``plain_activation``."""
+        """Copy the weights into a stock SB3 actor that was built with this network's ``plain_activation``."""
         plain.features_extractor.load_state_dict(self.features_extractor.state_dict())
         first, *others = self.network.layers()
         load_plain(plain.mu, [(weight[0], bias[0]) for weight, bias in (self.normalizer.folded(*first), *others)])
 
 
 class ActorLearner(nn.Module):
-    """Holds the actor's moving weights, which explore, and a quick average for the targets. The policy has a slow one."""
+    """Trains the actor.
+
+    It holds the trained weights (``moving``), which also explore, and a fast moving average of them, the target actor. The
+    policy's own actor is a slower moving average.
+    """
 
     def __init__(self, moving: Perceptrons, averaged: AveragedActor, config: DDPGConfig) -> None:
         super().__init__()
         self.moving, self.target, self.config = moving, copy.deepcopy(moving), config
         self.head = averaged.head
-        #: What holds the actor near a teacher, if the model has taken over from one
+        #: The trust region around the teacher, if the model has taken over from one
         self.anchor: Anchor | None = None
         self.register_load_state_dict_pre_hook(_expect_anchor)
         self.restart(averaged)
 
     def restart(self, averaged: AveragedActor, *_: object) -> None:
-        """Go on from the weights that the average has, as after a warm start."""
+        """Reset the trained and the target weights to those of the policy's actor, as is needed after a warm start."""
         for network in self.moving, self.target:
             network.load_state_dict(averaged.network.state_dict())
 
@@ -91,8 +96,9 @@ class ActorLearner(nn.Module):
 
     @th.no_grad()
     def update(self, critic: Members, states: Tensor, updates: int, masks: Tensor | None = None) -> None:
-        """Move the actions at some of (n, features) states up the critic's slope, after so many earlier updates.
+        """Move the actions at a subset of the (n, features) states along the gradient of the critic.
 
+        :param updates: The number of updates so far, which sets the decay of the step size.
         :param masks: (n, options), true for those that are allowed.
         """
         if self.anchor is not None:
@@ -100,39 +106,41 @@ class ActorLearner(nn.Module):
             if self.anchor.is_settling:
                 return
         config, stride = self.config, max(len(states) // self.config.actor_rows, 1)
-        if self.head.sizes:  # Each state takes two rows: one for the actor's own choices, and one for others.
+        if self.head.sizes:  # Each state takes two rows: one for the actor's own discrete action, and one for a rival.
             states, masks = states[:: 2 * stride].repeat(2, 1), None if masks is None else masks[:: 2 * stride].repeat(2, 1)
         else:
             states = states[::stride]
         trace = self.moving.trace(states)
         moves = self._moves(critic, states, trace.outputs[0], masks).unsqueeze(0)
-        # Each row is one observation for the Kalman step: the length of its move, along the direction of its move.
+        # Each row is one scalar measurement for the Kalman step. Its error is the length of the desired move, and its Jacobian
+        # is that of the outputs along the direction of the move.
         lengths = th.linalg.vector_norm(moves, dim=2).add_(_TINY)
         linearization = Linearization(lengths, trace.jacobian(moves.div_(lengths.unsqueeze(2))))
         self.step(linearization, config.actor_gain * config.decay(updates))
 
     def _moves(self, critic: Members, states: Tensor, outputs: Tensor, masks: Tensor | None) -> Tensor:
-        """Return how far each of (n, outputs) should move."""
+        """Return the desired change in each of the actor's (n, outputs) outputs."""
         head, scores = self.head, self.head.scores(outputs)
         chosen = self._rivals(scores, masks) if head.sizes else scores
         before_tanh = head.before_tanh(outputs, chosen)
         numbers = before_tanh.tanh()
         values, every = values_and_slopes(critic, states, head.join(numbers, chosen))
         slopes = head.split(every.sum(0))[0]
-        # Every state moves as far, or the few with steep values would take up the whole step.
+        # Normalize each state's gradient, or the few states with steep Q-values would dominate the step.
         moves = slopes.div_(slopes.square().mean(1, keepdim=True).sqrt_().add_(_TINY)).mul_(1 - numbers.square())
         moves = moves.sub_(before_tanh, alpha=self.config.centring)
         if self.anchor is not None:
             anchored = self.anchor.network(states)[0]
             offsets = numbers - head.before_tanh(anchored, chosen).tanh()
-            # The teacher says nothing of the numbers that go with other choices than its own.
+            # The trust region applies only to the continuous actions that go with the teacher's own discrete action.
             is_taught = (head.best(head.scores(anchored), masks) == chosen).all(1, keepdim=True)
             moves = th.where(
                 is_taught, self.anchor.restrain(moves, every[..., head.places[: head.numbers]], offsets * is_taught), moves
             )
         if not head.sizes:
             return moves
-        # A rival's lead in the scores follows its lead in value, squashed so that exploration can always overturn it.
+        # Regress the rival's score, minus that of the actor's own discrete action, on its advantage. The advantage is
+        # squashed, so that the scores stay close enough for the exploration noise to change their order.
         (own, rival), (own_value, value) = chosen.chunk(2), values.mean(0).chunk(2)
         leads, contrast = value - own_value, rival - own
         errors = functional.softsign(leads / (leads.abs().mean() + _TINY)) - (scores[: len(own)] * contrast).sum(
@@ -141,7 +149,10 @@ class ActorLearner(nn.Module):
         return head.spread(moves, th.cat([errors * contrast] * 2), chosen)
 
     def _rivals(self, scores: Tensor, masks: Tensor | None) -> Tensor:
-        """Choose the best options in the first half of the rows. In the second half, draw another option for one choice."""
+        """Return one-hot discrete actions: the greedy ones for the first half of the rows, and rivals for the second half.
+
+        A rival is the greedy action with one discrete component changed at random.
+        """
         head, half = self.head, len(scores) // 2
         own = head.best(scores[:half], None if masks is None else masks[:half])
         others = head.best(th.rand_like(own) - own, None if masks is None else masks[:half])
@@ -151,7 +162,7 @@ class ActorLearner(nn.Module):
         return th.cat([own, others])
 
     def step(self, linearization: Linearization, gain: float) -> None:
-        """Move the actor by the Kalman analysis."""
+        """Apply the Kalman step, with the step size ``gain``, to the actor's weights."""
         config = self.config
         relative_step(
             linearization, self.moving.layers(), config.first_layer_share, config.actor_damping, gain, config.min_trace
@@ -166,12 +177,15 @@ class ActorLearner(nn.Module):
 
 
 def _expect_anchor(learner: ActorLearner, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Give a learner an anchor if, and only if, the state that it is about to load has one."""
+    """Before a state dict is loaded, create or remove the learner's anchor to match it."""
     learner.anchor = Anchor(learner.moving, learner.config) if f"{prefix}anchor._extra_state" in state else None
 
 
 def values_and_slopes(critic: Members, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the perceptrons' (members, n, 1) outputs, and their shares of the gradient of their mean. The priors sum to 0."""
+    """Return the members' (members, n, 1) outputs, and each one's term in the action gradient of their mean.
+
+    The prior functions are left out, because they sum to 0 over the members.
+    """
     assert isinstance(critic.encoding, AsInput)
     trace = critic.q_net.trace(critic.encoding.encode(states, actions)[0])
     first = trace.layers[0][0][..., states.shape[1] :]

@@ -1,4 +1,4 @@
-"""What the two agents share: their arguments, their training loop, and their way to logs and to intervals."""
+"""What the two agents share: argument handling, the training loop, offline learning, and saving their Q-value intervals."""
 
 import warnings
 from collections.abc import Callable
@@ -34,37 +34,41 @@ from sb3_coherent_lktd.tables.files import Table
 
 SelfMember = TypeVar("SelfMember", bound="MemberAlgorithm")
 
-#: The updates between two measurements for the logs
+#: The training metrics are measured once in this many updates.
 LOG_STRIDE = 25
-#: Most numbers in one layer's output, or in the features, of one evaluation
+#: The most elements in the features, or in one layer's output, of one forward pass. Larger batches are split.
 _MAX_NUMBERS = 2**21
-#: Most rows that the safe policy is fitted to, and most numbers in their observations
+#: The most rows that the behaviour model and the safe policy are fitted to, and the most elements in their observations
 MAX_ROWS, MAX_NUMBERS = 50_000, 2**26
-#: The rows for each step of that fit
+#: The safe policy is fitted to at most this many rows for each gradient step of that fit.
 _ROWS_PER_STEP = 50
+#: The arguments that have an effect only if the features extractor has weights
 _FOR_EXTRACTOR = "learning_rate", "max_grad_norm", "optimizer_class", "optimizer_kwargs"
 
 
 class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
-    """It comes before the SB3 algorithm in a class's bases. A subclass names its trainers, and chooses how it acts."""
+    """The base of both agents. List it before the SB3 algorithm in a class's bases.
+
+    A subclass names its online and offline trainers, and defines how it chooses actions.
+    """
 
     policy: LearnerPolicy
     settings: MemberSettings
     config: AgentConfig
     beta, prior_scale, max_storage_mb = View(), View(), View()
     max_grad_norm: float
-    #: The arguments that the class accepts, and sets for itself
+    #: The arguments that the class accepts but ignores, because it sets them itself
     self_set: ClassVar[tuple[str, ...]]
     policy_base: ClassVar[type[LearnerPolicy]]
     trainer_class: ClassVar[type[Trainer]]
     offline_trainer_class: ClassVar[type[Any]]
-    #: What ``gradient_steps`` was set to, if the user left it open
+    #: The value that the class chose for ``gradient_steps``, or ``None`` if the user gave one
     _chosen_gradient_steps: int | None = None
-    #: Whether the actions that a log shows are taken for a Box's
+    #: Whether an action space that is inferred from a dataset is a Box
     _has_box_actions = False
 
     def _finish_construction(self, given: dict[str, Any], config: Any) -> None:
-        """End a subclass's constructor, whose arguments that are not ``None`` are ``given``."""
+        """Finish a subclass's constructor. ``given`` holds those of its arguments that are not ``None``."""
         self.config, self._chooses_steps = self.policy_base.config_class.read(config), "n_steps" not in given
         self._chosen_gradient_steps = None if "gradient_steps" in given else self.gradient_steps
         self._given = [*given, *given.get("policy_kwargs", ())]
@@ -90,7 +94,7 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
         self.policy_kwargs = self.policy_kwargs | {"settings": self.settings, "config": self.config}
 
     def _read_config(self) -> AgentConfig:
-        """Return the constants. What is given to ``load`` changes those that were saved, and not the defaults."""
+        """Return the config. Changes that are passed to ``load`` apply to the saved config, and not to the defaults."""
         read, saved = self.policy_base.config_class.read, self._saved_header.get("config")
         config, before = read(self.config, saved), read(saved)
         for name in STRUCTURAL if self._saved_header else ():
@@ -99,8 +103,8 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
         return config
 
     def _setup_model(self) -> None:
-        # `_sample_batch` finds the returns of several steps in any plain buffer. SB3 would refuse `n_steps` for Dict
-        # observations, or warn that it has no effect, so it is not told.
+        # `_sample_batch` computes n-step returns from any plain buffer. SB3 would refuse `n_steps` for Dict observations, or
+        # warn that it has no effect, so the value is hidden from SB3 during setup.
         n_steps = checks.count("n_steps", self.n_steps)
         if self.replay_buffer_class is None or replay.is_plain(self.replay_buffer_class):
             self.n_steps = 1
@@ -125,7 +129,7 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
         self._last_episode_starts = dones
 
     def _follow_environments(self) -> None:
-        """Unless the user has set ``gradient_steps``, learn from each transition as often as with one environment."""
+        """Unless the user has set ``gradient_steps``, make it the number of environments, to keep the replay ratio fixed."""
         if self.gradient_steps == self._chosen_gradient_steps:
             self.gradient_steps = self._chosen_gradient_steps = self.n_envs
 
@@ -145,7 +149,7 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
         return self._episode_num == 0 and self._last_obs is None and not self.is_taking_over
 
     def _sample_batch(self, batch_size: int) -> replay.Batch:
-        """Return what one update learns from."""
+        """Return the batch for one update."""
         buffer, trainer = self.replay_buffer, self._trainer()
         assert buffer is not None
         steps = [max(self.n_steps, getattr(buffer, "n_steps", 1))]
@@ -154,7 +158,7 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
         return replay.sample(buffer, batch_size, self.gamma, steps, self._vec_normalize_env, trainer.recent_share)
 
     def _adopt_returns(self, buffer: ReplayBuffer) -> None:
-        """``_sample_batch`` finds returns of any length in a one-step buffer too."""
+        """Skip a plain one-step buffer, from which ``_sample_batch`` can compute returns of any length."""
         if hasattr(buffer, "n_steps") or not replay.is_plain(buffer):
             super()._adopt_returns(buffer)
 
@@ -170,7 +174,7 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
             self._update_learning_rate(self.policy.optimizer)
         for _ in range(gradient_steps):
             batch = self._sample_batch(batch_size)
-            with th.inference_mode(not trainer.trains_extractor):  # Autograd's bookkeeping would be a tenth of the time.
+            with th.inference_mode(not trainer.trains_extractor):  # Autograd's overhead would be a tenth of the run time.
                 record = update(trainer, batch, self.max_grad_norm)
             self._n_updates += 1
             if self._n_updates % LOG_STRIDE == 0 or not self._logs:
@@ -180,11 +184,11 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
             self.logger.record(f"train/{name}", value)
 
     def _imitate_teacher(self) -> None:
-        """Prepare whatever a subclass has beside its critic, before the first update of a takeover."""
+        """Fit a subclass's actor, if it has one, to the teacher. This runs before the first update of a takeover."""
 
     @th.no_grad()
     def _measure(self, record: Record) -> dict[str, float]:
-        """Describe an update, in the units of the rewards."""
+        """Return the metrics of an update. Values are in the units of the rewards."""
         critic = self.policy.ensemble
         outputs = (critic.outputs(record.batch.inputs) * record.batch.directions).sum(2)
         return {
@@ -196,7 +200,7 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
 
     @th.no_grad()
     def _in_parts(self, evaluate: Callable[[slice], th.Tensor], size: int, outputs: int) -> np.ndarray:
-        """Return the members' (members, size, outputs) values of a batch, from a few of its rows at a time."""
+        """Return the members' (members, size, outputs) values of a batch, evaluated in chunks of rows to limit memory."""
         rows = max(_MAX_NUMBERS // (self.n_chains * self.policy.ensemble.widest), 1)
         values = np.empty((self.n_chains, size, outputs), np.float32)
         for start in range(0, size, rows):
@@ -214,17 +218,17 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
         action_space: Any = None,
         **kwargs: Any,
     ) -> SelfMember:
-        """Return a model with no environment, whose buffer holds ``data``. The spaces default to what the data shows.
+        """Return a model with no environment, whose replay buffer holds ``data``. By default the spaces are inferred from it.
 
-        :param data: What ``read_log`` returns, an SB3 replay buffer or the path of a saved one, a Minari dataset, or a
-            mapping of arrays.
+        :param data: What ``read_log`` returns, an SB3 replay buffer or the path of a saved one, a Minari dataset, or a mapping
+            of arrays.
         :param kwargs: The constructor's arguments. There is no random warm-up unless ``learning_starts`` is given.
         """
         return building.from_transitions(cls, data, policy, observation_space, action_space, **kwargs)
 
     def _add_log(self, logged: dataset.Dataset) -> None:
         super()._add_log(logged)
-        self._log_trainer()  # It gives the policy a model of the behaviour, which is saved with it from now on.
+        self._log_trainer()  # Creating the trainer gives the policy a behaviour model, which is saved with it from now on.
 
     @th.no_grad()
     def _fit_to_log(self, steps: int) -> None:
@@ -236,22 +240,22 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
         self._log_trainer().fit(states, th.as_tensor(rows.actions, device=self.device), some, steps)
 
     def _usual_actions(self, states: Tensor) -> Tensor:
-        """Return what the log's behaviour most likely does at (n, features), as a buffer holds actions."""
+        """Return the behaviour policy's most likely actions at (n, features) states, in the replay buffer's format."""
         return self._log_trainer().usual_actions(states)
 
     def _clone_behaviour(self) -> None:
-        """Make the policy the model of the behaviour, as ``learn_offline`` has fitted it."""
+        """Replace the policy with the model of the behaviour policy that ``learn_offline`` has fitted."""
         self._log_trainer().clone_behaviour()
 
     def predict_table(self, table: Table, level: float = 0.95) -> pd.DataFrame:
-        """Return a row for each of a table's, with the action under its own columns' names, and these further columns:
+        """Return the policy's action for each row of a table, under the action columns' own names, and these further columns:
 
         - ``value``, ``lower`` and ``upper``: the discounted return of that action, and its interval. A cost is negative.
-        - ``supported``: whether the log has rows like this one.
-        - ``as_logged``: whether the action is what the log usually does there, for want of a clearly better one.
+        - ``supported``: whether the training data has rows like this one.
+        - ``as_logged``: whether the action is the usual one in the logged data, because no other is clearly better.
 
-        :param table: A DataFrame, or the path of a file that ``read_log`` reads. Columns go by name, and others are ignored.
-            If earlier rows matter to the policy, give each episode's recent rows, with their actions.
+        :param table: A DataFrame, or the path of a file that ``read_log`` reads. Columns are matched by name, and others are
+            ignored. If earlier rows matter to the policy, give each episode's recent rows, with their actions.
         """
         return advice.predict_table(self, table, level)
 

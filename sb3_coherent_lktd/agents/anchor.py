@@ -1,4 +1,4 @@
-"""What keeps an actor near the teacher that it has taken over from."""
+"""The trust region that keeps an actor near the teacher that it has taken over from."""
 
 import copy
 import math
@@ -12,28 +12,29 @@ from sb3_coherent_lktd.agents.config import TakeoverConfig
 from sb3_coherent_lktd.agents.perceptrons import Perceptrons
 from sb3_coherent_lktd.common.boldness import LONGEST
 
-#: At this radius the pull back no longer matters.
+#: The largest radius. At this size the pull towards the teacher is negligible.
 _MAX_RADIUS = 20.0
 
 
 @dataclass
 class Progress:
-    #: About how far from the teacher's the actions, scaled to [-1, 1], may go where the critics agree
+    #: Roughly how far the actions, scaled to [-1, 1], may move from the teacher's where the critics agree
     radius: float
-    #: The running root mean square of how far they have gone
+    #: A running mean of the root mean square distance that they have moved
     distance: float = 0.0
     updates: float = 0
-    #: The teacher's episodes: their number, their mean return, and the sum of its squared deviations
+    #: The teacher's episodes: their number, their mean return, and the sum of the returns' squared deviations from that mean
     episodes: float = 0
     mean: float = 0.0
     squares: float = 0.0
 
 
 class Anchor(nn.Module):
-    """A copy of the actor as it imitated the teacher, and a trust region around it.
+    """A frozen copy of the actor from when it imitated the teacher, and a trust region around that copy.
 
-    The critics say where to go, but they overrate what they have chosen. So real returns say how far: the region grows while
-    the episodes do as well as the teacher's did, and shrinks when they do not.
+    The critics give the direction in which to move, but they overestimate the actions that were optimized against them. So
+    real returns set the distance: the region grows while the episodes do as well as the teacher's did, and shrinks when they
+    do not.
     """
 
     def __init__(self, network: Perceptrons, config: TakeoverConfig) -> None:
@@ -55,7 +56,7 @@ class Anchor(nn.Module):
         return self.progress.updates <= self.config.settling_updates
 
     def record(self, starts: np.ndarray, rewards: np.ndarray, dones: np.ndarray) -> None:
-        """Take a step of all environments, given which of them began an episode with it."""
+        """Record one step of all environments. ``starts`` is true for those in which this step began an episode."""
         if self._running.shape[1] != len(rewards):
             self._running = np.zeros((2, len(rewards)))
         self._running[:, np.asarray(starts, bool)] = 0
@@ -79,13 +80,14 @@ class Anchor(nn.Module):
         progress.radius = min(max(radius, config.least_radius), _MAX_RADIUS)
 
     def restrain(self, moves: Tensor, slopes: Tensor, offsets: Tensor) -> Tensor:
-        """Shorten (n, numbers) moves where the members' (members, n, numbers) slopes disagree, and add a pull back.
+        """Shorten the (n, numbers) moves where the members disagree, and add a pull towards the anchor.
 
-        :param offsets: The actions less the anchor's.
+        :param slopes: (members, n, numbers), each member's gradient with respect to the continuous actions.
+        :param offsets: The actor's actions minus the anchor's.
         """
         progress, chance = self.progress, 1 / len(slopes)
         progress.distance += self.config.distance_rate * (offsets.square().mean().sqrt().item() - progress.distance)
-        # This share is 1 if the slopes are equal, and 1 over the members if they are independent.
+        # This ratio is 1 if the members' gradients are equal, and about 1 / members if they are independent.
         shared = slopes.mean(0).square().sum(1, keepdim=True) / slopes.square().sum(2, keepdim=True).mean(0).add_(1e-30)
         agreement = ((shared - chance) / (1 - chance)).clamp(min=0).square()
         return min(progress.radius, 1.0) * (agreement * moves - offsets / progress.radius)

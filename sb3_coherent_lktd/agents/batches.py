@@ -1,4 +1,4 @@
-"""From a batch in the task's units to one as the networks take it."""
+"""Convert a batch from the task's units to the normalized form that the networks take."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from sb3_coherent_lktd.common.replay import Batch, each
 
 
 class Features(NamedTuple):
-    """Those of a batch's n observations and then of each outcome's, before normalization."""
+    """The unnormalized features of a batch's n observations, followed by those of each outcome's next observations."""
 
     learned: Tensor
     frozen: Tensor | None
@@ -22,12 +22,13 @@ class Features(NamedTuple):
 class Encoded(NamedTuple):
     #: (n, features), from the observations alone
     states: Tensor
-    #: (n, inputs) and (n, outputs), with the actions
+    #: (n, inputs) and (n, outputs): the networks' inputs and the directions, which together encode the actions
     inputs: Tensor
     directions: Tensor
-    #: The rest hold one outcome after the other: (outcomes * n, features), and (outcomes * n,)
+    #: The remaining fields concatenate the batch's outcomes. The states are (outcomes * n, features), and the others (outcomes
+    #: * n,).
     next_states: Tensor
-    #: A normalized target is such a reward, plus the discount times a normalized output.
+    #: The rewards are normalized so that a normalized target is ``rewards + discounts * normalized next value``.
     rewards: Tensor
     discounts: Tensor
 
@@ -39,12 +40,12 @@ def extract(critic: Members, batch: Batch) -> Features:
 
 
 def follow_statistics(critic: Members, batch: Batch, features: Features, are_learned: bool) -> None:
-    """Mix a batch into the running statistics of the returns and of the features.
+    """Update the running statistics of the returns and of the features with a batch.
 
     :param are_learned: Whether training changes the features, so that their statistics have to keep up.
     """
     config, outcome, size = critic.config, batch.outcomes[0], len(batch.actions)
-    checks.check_finite("observation", features.learned.sum().item())  # It would spoil the statistics for good.
+    checks.check_finite("observation", features.learned.sum().item())  # A NaN would corrupt the statistics permanently.
     critic.returns.follow(outcome.rewards, outcome.discounts, batch.ends, config.centre_values)
     batches = critic.returns.moments.batches
     if batches <= config.early_batches or batches % config.normalization_interval == 0:

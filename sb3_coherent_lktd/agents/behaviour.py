@@ -1,4 +1,4 @@
-"""A model of the behaviour policy that made a log, and a policy that leaves it only for a clear gain."""
+"""For discrete actions: a model of a dataset's behaviour policy, and a safe policy that deviates only for a clear gain."""
 
 from collections.abc import Callable
 
@@ -11,15 +11,18 @@ from sb3_coherent_lktd.agents.config import DQNConfig
 from sb3_coherent_lktd.agents.members import spread
 from sb3_coherent_lktd.agents.perceptrons import Perceptrons
 
+#: The hidden layers of both classifiers
 HIDDEN = 64, 64
-#: The share of the advice's targets that is the behaviour. It ranks the other options, for when the first is forbidden.
+#: The weight of the behaviour policy's probabilities in the safe policy's training targets. They rank the other options, which
+#: matters when a mask forbids the best one.
 _RUNNERS_UP = 0.02
 
 
 class BehaviourModel(nn.Module):
-    """A classifier of the logged choices, and one of the safe choices. Until the first learns, all are equally common.
+    """Two classifiers: ``logits`` models the behaviour policy, and is uniform until fitted. ``advice`` is the safe policy.
 
-    A rare action's value comes mostly from other states and actions. The members generalize alike, so their spread misses it.
+    The Q-value of a rare action is mostly generalized from other states and actions. The members generalize alike, so their
+    spread misses that error, and the action's rarity has to be counted too.
     """
 
     def __init__(self, inputs: int, encoding: OneOutput, config: DQNConfig) -> None:
@@ -28,7 +31,7 @@ class BehaviourModel(nn.Module):
         self.logits, self.advice = (Perceptrons(1, [inputs, *HIDDEN, encoding.outputs], nn.ReLU) for _ in range(2))
         for part in self.logits.layers()[-1]:
             nn.init.zeros_(part)
-        #: Whether the advice is the model's policy
+        #: Whether the model acts by the safe policy
         self.is_advising = False
 
     def get_extra_state(self) -> Tensor:
@@ -38,9 +41,10 @@ class BehaviourModel(nn.Module):
         self.is_advising = bool(state)
 
     def uncertainty(self, inputs: Tensor, values: Tensor) -> Tensor:
-        """Return (n, options): an option's rarity, times the standard deviation of its lead over the log's own choices.
+        """Return (n, options): each option's rarity, times the members' standard deviation of its advantage.
 
-        The rarity is the logarithm of how much more often the commonest option is taken.
+        The advantage is over the behaviour policy. The rarity is the logarithm of the commonest option's probability over this
+        option's.
 
         :param values: (members, n, options)
         """
@@ -65,12 +69,12 @@ class BehaviourModel(nn.Module):
 
     @th.no_grad()
     def advise(self, inputs: Tensor, actions: Tensor, critic: Callable[[Tensor], Tensor], steps: int) -> None:
-        """Learn to take the option whose lead over the usual one has the highest lower bound.
+        """Fit the safe policy to the option whose advantage over the behaviour's usual one has the highest lower bound.
 
-        The data on an option falls with its chance, so the lead has to be the clearer the rarer the option is.
+        There is less data on a rarer option, so its advantage has to exceed more standard deviations.
 
-        :param actions: All that the log has. An option that none of them takes is never advised.
-        :param critic: From inputs to (members, n, options).
+        :param actions: All of the dataset's actions. An option that never occurs in them is never a target.
+        :param critic: Maps inputs to (members, n, options) values.
         """
         is_logged, targets = self.encoding.grouped(self.encoding.directions(actions.unique(dim=0), inputs).sum(0)) > 0, []
         for part in inputs.split(2048):

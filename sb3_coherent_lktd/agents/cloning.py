@@ -1,4 +1,4 @@
-"""Fit a perceptron to actions: to a log's own, or to better ones that the critic has found."""
+"""Fit an MLP to actions by supervised learning: to a dataset's own actions, or to better ones that the critic has found."""
 
 import math
 from collections.abc import Callable
@@ -9,10 +9,10 @@ from torch import Tensor
 from sb3_coherent_lktd.agents.config import CloningConfig
 from sb3_coherent_lktd.agents.perceptrons import Perceptrons
 
-#: From (n, outputs) and the targets of those rows to the mean loss
+#: Maps (n, outputs) and the targets of those rows to the mean loss.
 Loss = Callable[[Tensor, Tensor], Tensor]
 
-#: One row in so many is held out, and so many steps lie between two looks at those.
+#: One row in ``HELD_OUT`` is kept for validation, and the validation loss is computed every ``_CHECK_INTERVAL`` steps.
 HELD_OUT, _CHECK_INTERVAL = 8, 25
 
 
@@ -27,9 +27,10 @@ def fit(
     config: CloningConfig,
     is_noisy: bool = False,
 ) -> None:
-    """Descend from the present weights, with a step size that falls to 0.
+    """Train the network with Adam from its current weights, with a learning rate that falls linearly to 0.
 
-    :param is_noisy: Whether to end with the weights that did best on held-out rows. A log's random actions would be memorized.
+    :param is_noisy: Whether to keep the weights with the lowest validation loss. Otherwise the network would memorize the
+        randomness in a dataset's actions.
     """
     weights, rows = network.weights(), th.arange(len(inputs), device=inputs.device)
     is_noisy = is_noisy and len(rows) >= 4 * HELD_OUT

@@ -1,4 +1,7 @@
-"""The constants of the two agents, which ``config`` changes. None has a unit of the task's, so one set serves all tasks."""
+"""The constants of the two agents, which their ``config`` argument changes.
+
+None of them is in the units of a task's observations, actions or rewards, so the same values serve all tasks.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,23 +13,30 @@ from sb3_coherent_lktd.common.settings import Settings, setting
 
 SelfConfig = TypeVar("SelfConfig", bound="AgentConfig")
 
-#: The constants that give a trained network's weights their shape or their meaning
+#: The constants that fix the shape or the meaning of a trained network's weights, so that ``load`` may not change them
 STRUCTURAL = "output_scale", "state_scale", "random_features", "frozen_features", "action_scale"
 
 
 @dataclass
 class StepConfig(Settings):
-    """A critic's weights move by g εJᵀ(εJJᵀ + R)⁻¹e: a gain g times the analysis of LKTD's Algorithm 1."""
+    """The Kalman step: a critic's weights move by g εJᵀ(εJJᵀ + R)⁻¹e.
 
-    #: The gain g
+    That is the step size g times the analysis (the Kalman update) of LKTD's Algorithm 1. J is the Jacobian of a batch's
+    Q-values with respect to the weights, e holds the TD errors, ε is the weights' variance, with one value for each layer, and
+    R is the variance of the measurement noise. Identifiers call the step size ``gain``.
+    """
+
+    #: The step size g: the share of the Kalman step that is taken
     critic_gain: float = setting(0.4, checks.positive)
-    #: R, over the mean diagonal of εJJᵀ
+    #: R, as a multiple of the mean diagonal of εJJᵀ
     critic_damping: float = setting(0.04, checks.positive)
-    #: Gains fall as (1 + updates / this)^-1/2, as a filter's does, so that the weights settle. ``None`` holds them.
+    #: Step sizes decay as (1 + updates / this)^-1/2, so that the weights settle as in a Kalman filter. ``None`` turns the
+    #: decay off.
     gain_decay: float | None = setting(20_000.0, checks.optional(checks.positive))
-    #: The first layer's share of εJJᵀ, where each other layer has 1. That layer alone tells similar inputs apart.
+    #: The first layer's share of the trace of εJJᵀ, where each other layer has 1. It gets more because only that layer can
+    #: tell similar inputs apart.
     first_layer_share: float = setting(2.0, checks.positive)
-    #: A layer's ε is at most that of the most sensitive layer over this. Otherwise a layer that has almost no effect on the
+    #: A layer's ε is at most the most sensitive layer's ε divided by this. Otherwise a layer that has almost no effect on the
     #: output would be overwritten in one step.
     min_trace: float = setting(1e-6, checks.between(0, 1))
 
@@ -36,85 +46,92 @@ class StepConfig(Settings):
 
 @dataclass
 class TargetConfig(Settings):
-    """What the critics learn from."""
+    """How batches are sampled, and how fast the target networks follow."""
 
-    #: The share of a batch that favours new transitions, so that a discovery is learned soon after it is made
+    #: The share of a batch that is sampled with a bias to recent transitions, so that a discovery is soon learned from
     recent_share: float = setting(0.2, checks.fraction)
-    #: The rate of the critics' moving averages, which give the targets. It follows the root of a gain that adapts.
+    #: The Polyak rate of the critics' moving averages, which are the target networks. If the step size adapts, this rate is
+    #: multiplied by the square root of its ratio to ``critic_gain``.
     target_rate: float = setting(0.125, checks.fraction)
 
 
 @dataclass
 class NormalizationConfig(Settings):
-    """How the scales of the features and of the returns are found."""
+    """How the features and the returns are normalized."""
 
     #: The value that a network's output of 1 stands for, as a share of the size of the returns
     output_scale: float = setting(0.25, checks.positive)
-    #: The root mean square length of the normalized features. The longer they are, the finer the networks tell states apart.
+    #: The root mean square norm of the normalized features. A larger norm lets the networks tell closer states apart.
     state_scale: float = setting(1.0, checks.positive)
     #: Whether an output of 0 stands for the mean return. If not it stands for 0, and a shift of the rewards matters.
     centre_values: bool = setting(True, checks.flag)
-    #: The batches that set the scales and condition the priors before the first step
+    #: How many batches initialize the normalization and condition the prior functions before the first update
     first_batches: int = setting(20, checks.count)
-    #: The features' scales follow each of the first so many batches, and then one batch in every interval.
+    #: The features' statistics are updated on each of the first ``early_batches`` batches, and after that on one batch in
+    #: every ``normalization_interval``.
     early_batches: int = setting(64, checks.whole)
     normalization_interval: int = setting(8, checks.count)
 
 
 @dataclass
 class PriorConfig(Settings):
-    """Each member's random function, whose size is the argument ``prior_scale``."""
+    """Each member's prior function: a fixed random function, added to its output and scaled by ``prior_scale``."""
 
-    #: The rarely active features that a prior has beside the inputs
+    #: How many sparse random ReLU features a prior function uses, in addition to the inputs themselves
     random_features: int = setting(64, checks.count)
-    #: The variance of the noise in the priors' conditioning, over their own. A prior that lingers near the data misleads a
-    #: search, and is harmless in a log.
+    #: The noise variance with which the prior functions are conditioned on being 0 at the data, relative to their own
+    #: variance. It is small online, where a prior function that stays large near the data misleads exploration. Offline that
+    #: does no harm.
     prior_damping: float = setting(1e-3, checks.positive)
     offline_prior_damping: float = setting(0.02, checks.positive)
 
 
 @dataclass
 class CloningConfig(Settings):
-    """How a log's behaviour, and the safe policy, are fitted with Adam."""
+    """How Adam fits the model of a dataset's behaviour policy, and the safe policy."""
 
-    #: The first step size, which needs no tuning as the inputs and the hidden layers are normalized
+    #: The initial learning rate. It needs no tuning, because the inputs and the hidden layers are normalized.
     cloning_step_size: float = setting(5e-3, checks.positive)
     cloning_batch_size: int = setting(256, checks.count)
 
 
 @dataclass
 class TakeoverConfig(Settings):
-    """How an agent leaves the controller, or the safe policy from a log, that it has taken over from."""
+    """How an agent moves away from its teacher: the controller, or the safe policy from a dataset, that it took over from."""
 
-    #: The updates in which the critics learn the teacher's values, before the policy may change
+    #: For this many updates the policy stays fixed, while the critics learn the teacher's values.
     settling_updates: int = setting(500, checks.whole)
-    #: A choice is left for one whose lead is so many of the members' standard deviations.
+    #: A discrete action replaces the teacher's if its mean advantage exceeds this many standard deviations over the members.
     takeover_lead: float = setting(1.0, checks.non_negative)
-    #: The least standard deviation of the noise on numbers in [-1, 1]
+    #: The minimum standard deviation of the exploration noise on continuous actions, which are scaled to [-1, 1]
     least_noise: float = setting(0.05, checks.positive)
-    #: The share of the steps that try another choice: at first, and at most. It doubles every so many updates.
+    #: The initial and the maximum share of the steps that try another discrete action. The share doubles every
+    #: ``trials_doubling`` updates.
     first_trials: float = setting(0.01, checks.fraction)
     most_trials: float = setting(0.3, checks.fraction)
     trials_doubling: float = setting(600.0, checks.positive)
-    #: The first radius of the trust region around the teacher's actions, which is also the least
+    #: The initial and minimum radius of the trust region around the teacher's actions
     least_radius: float = setting(0.1, checks.positive)
-    #: The radius grows by a factor of e in so many steps, for each standard deviation by which the episodes' returns are
-    #: above the teacher's less the tolerated loss, which is in standard deviations too.
+    #: After each episode the radius is multiplied by exp((z + ``tolerated_loss``) * steps / ``radius_steps``), where z is the
+    #: episode's return minus the teacher's mean return, in standard deviations of the teacher's returns.
     radius_steps: float = setting(1000.0, checks.positive)
     tolerated_loss: float = setting(0.15, checks.non_negative)
-    #: The noise is as large as the running mean of the actor's distance from the teacher. This is that mean's rate, and the
-    #: distance at which what the actor has failed to imitate no longer counts.
+    #: The exploration noise is as large as a running mean of the actor's distance from the teacher, which is updated at
+    #: ``distance_rate``. Actions are corrected for the actor's imitation error, and that correction fades to 0 as the distance
+    #: reaches ``free_distance``.
     distance_rate: float = setting(0.002, checks.fraction)
     free_distance: float = setting(0.4, checks.positive)
 
 
 @dataclass
 class AgentConfig(StepConfig, TargetConfig, NormalizationConfig, PriorConfig, CloningConfig, TakeoverConfig):
-    """What both agents have."""
+    """The constants that both agents have."""
 
     @classmethod
     def read(cls: type[SelfConfig], changes: Any, base: Mapping[str, Any] | None = None) -> SelfConfig:
-        """Return the defaults with a user's changes. A wrong value is refused, and an unknown key with the nearest one.
+        """Return the defaults with a user's changes applied.
+
+        A wrong value raises an error. So does an unknown key, and the error suggests the closest known one.
 
         :param base: Values that take the place of the defaults.
         """
@@ -137,43 +154,50 @@ class DQNConfig(AgentConfig):
     gain_decay: float | None = setting(None, checks.optional(checks.positive))
     recent_share: float = setting(0.3, checks.fraction)
 
-    #: Whether each transition belongs to half of the members for good, which makes their spread a bootstrap
+    #: Whether each transition is permanently assigned to half of the members, so that their spread is a bootstrap estimate
     bootstrap: bool = setting(True, checks.flag)
-    #: The gain starts at ``critic_gain``, and moves between these limits. It rises while the cosine between the new errors
-    #: and the weights' lead over their average is above the balance. The rate is that of its logarithm, and 0 holds it.
+    #: The step size starts at ``critic_gain``, and adapts between ``min_gain`` and ``max_gain``. It rises while the cosine
+    #: between a batch's TD errors and the outputs' recent change (trained minus averaged network) is above ``gain_balance``.
+    #: ``gain_rate`` is the rate at which its logarithm changes, and 0 keeps it fixed.
     min_gain: float = setting(0.07, checks.positive)
     max_gain: float = setting(0.4, checks.positive)
     gain_balance: float = setting(-0.07, checks.between(-1, 1))
     gain_rate: float = setting(0.05, checks.non_negative)
 
-    #: Half of the members get one more step in their targets for each such stretch of the horizon, up to a limit.
+    #: Half of the members use n-step targets, where n is the horizon divided by ``horizon_per_step``, up to ``max_steps``.
     horizon_per_step: float = setting(15.0, checks.positive)
     max_steps: int = setting(5, checks.count)
-    #: With an extractor that has weights, the gaps between actions count once more for each such stretch, up to this.
+    #: If the features extractor has weights, the action gaps (the differences between a state's Q-values) are weighted in the
+    #: gradient by the horizon divided by ``horizon_per_step``, up to this factor.
     max_gap_factor: float = setting(5.0, checks.positive)
 
-    #: Most numbers of an observation that a prior sees, if the extractor has weights. With 0 it sees the learned features.
+    #: If the extractor has weights, the prior functions read the observation itself, averaged down to at most this many
+    #: values. With 0 they read the learned features.
     frozen_features: int = setting(1024, checks.whole)
-    #: What may be left of the priors at tried actions, over the size of the returns. Each target's maximum adds it up over
-    #: the horizon, so the priors are scaled down to that after every so many batches, or with 0 never.
+    #: How large the prior functions may remain at actions that have been tried, relative to the size of the returns. The
+    #: maximum in each target adds this remainder up over the horizon. So every ``shrink_interval`` batches (0 for never) the
+    #: prior functions are scaled down if they exceed the tolerance.
     prior_tolerance: float = setting(0.0125, checks.positive)
     shrink_interval: int = setting(128, checks.whole)
-    #: The batches after which each prior passes to the next member, or 0 for never. The member that is optimistic about a
-    #: state may not be one that has learned to reach it.
+    #: After this many batches (0 for never) each prior function passes to the next member. The member that is optimistic about
+    #: a state may not be one that has learned to reach it.
     prior_rotation: int = setting(1500, checks.whole)
-    #: Whether a target's optimism counts only beyond the batch's mean. If not, it can add up to values that no policy earns.
+    #: Whether to subtract the batch's mean optimism from the targets (see ``targets.Greedy``). Otherwise the optimism can add
+    #: up to values that no policy earns.
     centre_optimism: bool = setting(True, checks.flag)
-    #: The size of Gumbel noise on the values while training, over the mean TD error. Without it, actions that are nearly the
-    #: best are never tried, so their Q-values go stale.
+    #: The scale of the Gumbel noise on the Q-values that choose actions in training, relative to the mean absolute TD error.
+    #: Without this noise, actions that are nearly the best are never tried, so their Q-values go stale.
     dither: float = setting(0.5, checks.non_negative)
 
-    #: With a log, a target's action loses this share of its uncertainty for each step of the horizon beyond the first
-    #: stretch. Errors add up over a long horizon, while over a short one caution would only keep the values below Q*.
+    #: Offline, the choice of a target's action penalizes each action by this share of its uncertainty, for each step by which
+    #: the horizon exceeds ``horizon_per_step``. Errors add up over a long horizon, while over a short one the penalty would
+    #: only keep the values below Q*.
     caution: float = setting(0.06, checks.non_negative)
-    #: The limit on the logarithm of how much rarer an action is than the commonest, which is infinite if the log lacks it
+    #: The cap on an action's rarity: the logarithm of the commonest action's probability over its own. Without a cap it would
+    #: be infinite for an action that the dataset lacks.
     max_rarity: float = setting(5.0, checks.non_negative)
-    #: The safe policy leaves the usual action for one whose lead is so many of its standard deviations, times the root of
-    #: how much more often the usual one is taken.
+    #: The safe policy replaces the behaviour's usual action with one whose advantage exceeds this many of its standard
+    #: deviations, times sqrt(p(usual action) / p(that action) - 1).
     required_lead: float = setting(0.5, checks.non_negative)
 
     def __post_init__(self) -> None:
@@ -185,32 +209,34 @@ class DQNConfig(AgentConfig):
 
 @dataclass
 class ActorConfig(Settings):
-    """The actor takes the same step as the critics, along the slope of their mean."""
+    """The actor takes the same Kalman step as the critics, along the gradient of their mean with respect to the action."""
 
-    #: About how far a step moves the actions of its batch, before the tanh
+    #: The actor's step size: roughly how far one update moves the actions of its batch, before the tanh
     actor_gain: float = setting(0.3, checks.positive)
     actor_damping: float = setting(1.0, checks.positive)
-    #: The rows of a batch that the actor learns from
+    #: About how many rows of a batch the actor learns from
     actor_rows: int = setting(64, checks.count)
-    #: The pull of the actions towards the middle of their range. Without it the tanh saturates, and has no slope left.
+    #: The strength of a pull on the actions towards the middle of their range. Without it the tanh saturates, and its gradient
+    #: vanishes.
     centring: float = setting(0.01, checks.non_negative)
-    #: The rates of the actor's two moving averages: that in the targets, and the steadier one in ``predict``
+    #: The Polyak rates of the actor's two moving averages: the target actor, and the slower average that ``predict`` uses
     actor_target_rate: float = setting(0.05, checks.fraction)
     actor_averaging: float = setting(0.003, checks.fraction)
-    #: Early on the second rate is this over the number of updates, so that the untrained weights are soon forgotten.
+    #: Early on, the slower rate is this divided by the number of updates, so that the initial weights are soon forgotten.
     first_averaging: float = setting(20.0, checks.non_negative)
 
 
 @dataclass
 class NoiseConfig(Settings):
-    """The noise on actions that are scaled to [-1, 1]."""
+    """The exploration noise, on actions that are scaled to [-1, 1]. ``common.boldness`` explains calm and bold episodes."""
 
-    #: The standard deviation in a calm episode. It starts at 1, and its excess over this halves every so many updates.
+    #: The final standard deviation in a calm episode. It starts at 1, and its excess over ``calm_noise`` halves every
+    #: ``noise_half_life`` updates.
     calm_noise: float = setting(0.3, checks.non_negative)
     noise_half_life: float = setting(750.0, checks.positive)
-    #: The share of that variance which is on the actor's last layer, and lasts
+    #: The share of that variance which is temporally correlated noise on the actor's last layer. The rest is white noise.
     lasting_share: float = setting(0.5, checks.fraction)
-    #: The standard deviation in a bold episode, all of which lasts
+    #: The standard deviation in a bold episode, where all of the noise is temporally correlated
     bold_noise: float = setting(1.5, checks.non_negative)
     #: How many bold episodes may follow one another. With 0 there are none.
     bold_episodes: int = setting(1, checks.whole)
@@ -226,17 +252,18 @@ class DDPGConfig(AgentConfig, ActorConfig, NoiseConfig):
     min_trace: float = setting(3e-3, checks.between(0, 1))
     state_scale: float = setting(2.0, checks.positive)
 
-    #: The length of a corner of the actions' box among the critics' inputs
+    #: Actions are scaled as inputs to the critics, so that a corner of the action space has this norm.
     action_scale: float = setting(2.2, checks.positive)
-    #: The steps in a target, unless ``n_steps`` is given
+    #: The n of the n-step targets, unless ``n_steps`` is given
     target_steps: int = setting(3, checks.count)
-    #: The standard deviation of the noise on a target's action, which makes a narrow peak of a critic worth little
+    #: The standard deviation of the target policy smoothing, as in TD3. It keeps narrow peaks of a critic out of the targets.
     target_noise: float = setting(0.1, checks.non_negative)
 
-    #: With a log, the actor leaves the usual action for one whose lead is so many of its standard deviations.
+    #: Offline, the actor replaces the behaviour's usual action with one whose advantage exceeds this many of its standard
+    #: deviations.
     required_lead: float = setting(1.0, checks.non_negative)
-    #: How far it may go from a log with little variety: this share of the radius that holds most of the logged actions.
-    #: The gain grows with the step, and the loss from drifting to other states with its square.
+    #: How far the actor may move from a dataset with little variety, as a share of the radius that holds most of the logged
+    #: actions. The gain grows linearly with the distance, but the loss from drifting to other states grows with its square.
     trust_radius: float = setting(0.18, checks.fraction)
-    #: The steps in a target on such a log. The values are then the behaviour's own, so long returns have no bias.
+    #: The n of the n-step targets on such a dataset. The critics then value the behaviour policy, so a large n adds no bias.
     behaviour_steps: int = setting(5, checks.count)

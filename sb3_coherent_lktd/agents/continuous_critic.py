@@ -1,4 +1,4 @@
-"""The ensemble critic as DDPG's."""
+"""The ensemble critic, with the interface of DDPG's critic."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from sb3_coherent_lktd.agents.settings import MemberSettings
 
 
 class EnsembleCritic(Members):
-    """It is called as SB3's ``ContinuousCritic`` is, with actions in [-1, 1], and gives values in the units of the rewards."""
+    """Called like SB3's ``ContinuousCritic``, with actions in [-1, 1]. It returns Q-values in the units of the rewards."""
 
     encoding: AsInput
 
@@ -42,7 +42,7 @@ class EnsembleCritic(Members):
         )
 
     def member_values(self, obs: PyTorchObs, actions: Tensor) -> Tensor:
-        """Return (members, n, 1)."""
+        """Return each member's Q-values, (members, n, 1)."""
         return self.as_values(self.outputs(self.encoding.encode(self.inputs(obs), actions)[0]))
 
     def forward(self, obs: PyTorchObs, actions: Tensor) -> tuple[Tensor, ...]:
@@ -53,7 +53,7 @@ class EnsembleCritic(Members):
 
     @th.no_grad()
     def copy_into(self, plain: ContinuousCritic) -> None:
-        """Give each of a stock critic's networks a member's perceptron. The priors, which are 0 on the data, are left out."""
+        """Copy each member's MLP into one network of a stock critic. The prior functions, 0 on the data, are left out."""
         plain.features_extractor.load_state_dict(self.features_extractor.state_dict())
         layers = self.q_net.layers()
         weight, bias = self.normalizer.folded(*layers[0])

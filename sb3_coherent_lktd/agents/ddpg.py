@@ -44,7 +44,7 @@ from sb3_coherent_lktd.posterior.transitions import sample_rows
 
 SelfCoherentDDPG = TypeVar("SelfCoherentDDPG", bound="CoherentDDPG")
 
-#: What configs for TD3, SAC and TQC have beyond DDPG's arguments, at the top level and in ``policy_kwargs``
+#: The arguments that TD3, SAC and TQC have and DDPG lacks: at the top level, and in ``policy_kwargs``
 _OF_OTHERS = (
     *("policy_delay", "target_policy_noise", "target_noise_clip", "target_update_interval", "top_quantiles_to_drop_per_net"),
     *("ent_coef", "target_entropy", "use_sde", "sde_sample_freq", "use_sde_at_warmup"),
@@ -56,12 +56,15 @@ _OF_OTHER_POLICIES = (
 #: The hidden layers of the actor and of each critic, unless ``net_arch`` is given
 NET_ARCH = {"pi": (64, 64), "qf": (128, 128)}
 
-#: Most observations at which a controller is imitated
+#: The most observations on which the actor is trained to imitate a controller
 _IMITATED_ROWS = 5000
 
 
 def _completed(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Drop what has no effect, and write the default sizes out, so that a saved model does not depend on them."""
+    """Return ``policy_kwargs`` without the ignored keys, and with ``net_arch`` filled in.
+
+    A saved model then records its layer sizes, and does not depend on the defaults.
+    """
     kept = {name: value for name, value in policy_kwargs.items() if name not in _OF_OTHER_POLICIES}
     if kept.get("net_arch") is None:
         kept["net_arch"] = {name: [*sizes] for name, sizes in NET_ARCH.items()}
@@ -69,21 +72,22 @@ def _completed(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
-    """DDPG whose actor and ensemble of critics move by LKTD's Kalman step, and which explores with noise that lasts.
+    """DDPG with an actor and an ensemble of critics that LKTD's Kalman step trains, and temporally correlated exploration.
 
     It takes every argument of SB3's ``DDPG``, and the keyword-only ones below. It sets its own step sizes, target rate and
     noise. The arguments of TD3, SAC and TQC are accepted too, and one warning names those that have no effect.
-    Actions may be a Box of floats or integers, or a Dict or a Tuple of Boxes and choices.
+    Actions may be a Box of floats or integers, or a Dict or a Tuple of Boxes and discrete spaces.
 
-    :param learning_rate: That of a features extractor with weights.
+    :param learning_rate: Used only to train a features extractor that has weights.
     :param batch_size: The transitions in one update. Each member learns from a quarter of them.
     :param gradient_steps: By default one for each environment.
-    :param action_noise: It is added to the class's own noise.
-    :param n_steps: The steps in a target. By default 3.
-    :param n_chains: How many members the critic has.
+    :param action_noise: It is added to the class's own exploration noise.
+    :param n_steps: The n of the n-step targets. By default 3.
+    :param n_chains: The number of members in the ensemble of critics.
     :param beta: How fast the noise on the actor's last layer is renewed. 0 keeps it for a whole episode, and 1 for one step.
-    :param prior_scale: How much the members disagree before any data, in units of the task's own returns.
-    :param max_storage_mb: Most memory for the members, and for logged data.
+    :param prior_scale: The scale of the members' random prior functions, relative to the size of the task's returns. It sets
+        how much the members disagree where there is no data.
+    :param max_storage_mb: The memory limit for the members, and for logged data.
     :param config: Changes to the constants of :class:`~sb3_coherent_lktd.agents.config.DDPGConfig`.
     """
 
@@ -97,7 +101,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
     policy_base, trainer_class, offline_trainer_class = CoherentDDPGPolicy, DDPGTrainer, OfflineDDPGTrainer
     self_set = "tau", *_OF_OTHERS, *_OF_OTHER_POLICIES
     _has_box_actions = True
-    #: For a features extractor with weights
+    #: Used only to train a features extractor that has weights
     max_grad_norm = 10.0
 
     def __init__(
@@ -142,7 +146,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
         arguments = {"learning_rate": 3e-4} | given | changes | {"_init_setup_model": False}
         super().__init__(**arguments)
         self._stats_window_size = window
-        #: The noise on the last layer, for each environment
+        #: The state of the noise process on the actor's last layer, for each environment
         self._noise: np.ndarray | None = None
         self._boldness = Boldness(0, 1)
         self._finish_construction(given | others, config)
@@ -173,9 +177,13 @@ class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
         deterministic: bool | None = None,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Return the actor's actions, as DDPG does. With ``deterministic=False`` they have noise, which ``state`` carries.
+        """Return the actor's actions, as DDPG does.
 
-        :param action_masks: (batch, options), true for those that are allowed, with the options of all choices side by side.
+        With ``deterministic=False`` they have temporally correlated noise, and ``state`` carries the noise process from one
+        call to the next.
+
+        :param action_masks: (batch, options), true for those that are allowed. The options of all discrete components of the
+            action are concatenated.
         """
         checks.check_observation(observation := self._encoded(observation))
         if action_masks is None and self.policy.actor.head.sizes:
@@ -259,12 +267,13 @@ class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
     ) -> QPosterior:
         """Return the Q-values' mean, standard deviation, interval and samples, with one value for each row.
 
-        ``votes`` is the share of the samples that prefer the action to the policy's own, and ``regret`` its expected loss.
+        ``votes`` is the share of the samples that prefer the action to the policy's own, and ``regret`` is the action's
+        expected loss against the policy's.
 
         :param observation: One or a batch, as for ``predict``.
-        :param actions: One or a batch, in the environment's units. By default the policy's own. One observation serves for
-            a batch of actions, and one action for a batch of observations.
-        :param level: The probability in the interval.
+        :param actions: One or a batch, in the environment's units. By default the policy's own. One observation is broadcast
+            over a batch of actions, and one action over a batch of observations.
+        :param level: The probability that the interval is meant to cover.
         :param raw: Whether to apply the model's ``VecNormalize`` first.
         :param action_masks: True for the options that the policy may take.
         :param estimator: By default ``"checked"``, the estimate that has been checked against the returns in the replay

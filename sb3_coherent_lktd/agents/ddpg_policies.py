@@ -33,14 +33,18 @@ class DDPGSettings(MemberSettings):
 
 
 class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
-    """TD3's ``MlpPolicy`` with an ensemble of critics. ``actor`` and ``critic`` are moving averages, with one extractor."""
+    """TD3's ``MlpPolicy`` with an ensemble of critics.
+
+    ``actor`` and ``critic`` are moving averages of the trained weights, and share one features extractor.
+    """
 
     actor: AveragedActor
     critic: EnsembleCritic  # type: ignore[assignment]
     config: DDPGConfig
     config_class, settings_class = DDPGConfig, DDPGSettings
     actor_learner_class: ClassVar[type[ActorLearner]] = ActorLearner
-    #: How much variety the actions of the last log had, from 0 to 1. ``learn_offline`` measures it as it begins.
+    #: The variety of the actions in the latest dataset, from 0 to 1 (see ``safe_actor.variety``). ``learn_offline`` measures
+    #: it each time that it fits the behaviour model.
     log_variety = 1.0
 
     @property
@@ -68,7 +72,7 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
         self.actor.optimizer = self.critic.optimizer = self.optimizer
         self.actor_learner = self.actor_learner_class(self._make_actor_network(), self.actor, self.config)
         self.actor.register_load_state_dict_post_hook(self.actor_learner.restart)
-        #: A clone of a log's behaviour, which only a model that has been given a log has
+        #: A model of a dataset's behaviour policy. It is ``None`` until the model is given a dataset.
         self.behaviour: Perceptrons | None = None
         self.register_load_state_dict_pre_hook(_expect_behaviour)
 
@@ -92,8 +96,8 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
         deterministic: bool | None = None,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Return the actor's actions. With ``deterministic=False`` they have calm noise, which ``state`` carries."""
-        explore = exploring.get()  # During training `_sample_action` has made this choice.
+        """Return the actor's actions. With ``deterministic=False`` they have a calm episode's noise, carried in ``state``."""
+        explore = exploring.get()  # During training, `_sample_action` has already set the noise.
         if deterministic is None or deterministic:
             explore = None if deterministic else explore
         elif explore is None and not isinstance(observation, tuple):
@@ -112,19 +116,19 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
         return self.task_actions(actions), state
 
     def own_actions(self, observations: PyTorchObs, masks: th.Tensor | None) -> th.Tensor:
-        """Return the deterministic (n, dimensions) actions, as a buffer holds them."""
+        """Return the deterministic (n, dimensions) actions, in the replay buffer's format."""
         with holding(allowed_options, None if masks is None else masks.cpu().numpy()):
             return self._predict(observations, True).flatten(1)
 
     def plain_arguments(self) -> dict[str, Any]:
-        """Return the ``policy_kwargs`` of the stock policy that holds this one's networks."""
+        """Return the ``policy_kwargs`` of a stock TD3 policy into which this one's weights can be copied."""
         kept = "net_arch", "features_extractor_class", "features_extractor_kwargs", "normalize_images"
         changed = {"activation_fn": self.actor.network.plain_activation(), "n_critics": self.settings.n_chains}
         return {name: getattr(self, name) for name in kept} | changed
 
 
 def _expect_behaviour(policy: CoherentDDPGPolicy, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Give a policy a model of the behaviour if, and only if, the state that it is about to load has one."""
+    """Before a state dict is loaded, create or remove the policy's behaviour model to match it."""
     policy.behaviour = policy.ensure_behaviour() if f"{prefix}behaviour.weight0" in state else None
 
 

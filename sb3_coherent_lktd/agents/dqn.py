@@ -34,21 +34,23 @@ _NO_EPSILON = _EPSILON | {"exploration_initial_eps": 0.0, "exploration_final_eps
 
 
 class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, AnyActions):
-    """Q-learning with an ensemble that LKTD's Kalman step trains. Each environment follows one member for a stretch of time.
+    """Q-learning with an ensemble that LKTD's Kalman step trains. To explore, each environment acts on one member at a time.
 
     It takes every argument of SB3's ``DQN``, and the keyword-only ones below. It sets its own step size and target rate.
     Actions may be Discrete, MultiDiscrete or MultiBinary, or a Dict or a Tuple of those.
 
-    :param learning_rate: That of a features extractor with weights, like ``max_grad_norm``.
+    :param learning_rate: Used only to train a features extractor that has weights, as is ``max_grad_norm``.
     :param batch_size: The transitions in one update. Each member learns from half of them.
     :param gradient_steps: By default one for each environment.
-    :param n_steps: The steps in every member's targets. By default they have up to five, and half of the members have one
+    :param n_steps: The n of every member's n-step targets. By default n is up to five, and is 1 for half of the members
         unless the features extractor has weights.
-    :param exploration_initial_eps: There is no ε unless one of its three arguments is given. Then they are as in ``DQN``.
-    :param n_chains: How many members there are.
+    :param exploration_initial_eps: ε-greedy exploration is off unless one of the three ``exploration_*`` arguments is given.
+        They then work as in ``DQN``.
+    :param n_chains: The number of members in the ensemble.
     :param beta: The chance at each step that an environment changes to another member. 0 keeps one for a whole episode.
-    :param prior_scale: How much the members disagree before any data, in units of the task's own returns.
-    :param max_storage_mb: Most memory for the members, and for logged data.
+    :param prior_scale: The scale of the members' random prior functions, relative to the size of the task's returns. It sets
+        how much the members disagree where there is no data.
+    :param max_storage_mb: The memory limit for the members, and for logged data.
     :param config: Changes to the constants of :class:`~sb3_coherent_lktd.agents.config.DQNConfig`.
     """
 
@@ -126,7 +128,7 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, AnyActions):
         before, result = self._last_obs, super()._setup_learn(*args, **kwargs)
         if self._last_obs is not before:
             self._members = None
-        if self.policy.q_net.behaviour is not None:  # Online the agent can try the actions that a log lacks.
+        if self.policy.q_net.behaviour is not None:  # Online the agent can try the actions that a dataset lacks.
             self.policy.q_net.behaviour.is_advising = False
         return result
 
@@ -153,11 +155,11 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, AnyActions):
         chance = following.trial_chance(self.config, self._n_updates - self._takeover_start)
         if not (tries := np.random.random_sample((len(actions), 1)) < chance).any():
             return actions
-        # A trial takes the action of the member that the environment follows.
+        # An exploratory step takes the action of the member that the environment follows.
         return np.where(tries, self.policy.stored_actions(self.policy.predict(self._last_obs, action_masks=masks)[0]), actions)
 
     def _on_step(self) -> None:
-        """Follow ε. The parent's would also copy into the target, which here moves with every update."""
+        """Update ε. Unlike DQN's method, this leaves the target network alone, because every update already moves it."""
         self._n_calls += 1
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
@@ -171,7 +173,7 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, AnyActions):
         )
 
     def to_plain(self) -> DQN:
-        """Return a stock DQN whose one network is the mean of the members, or else scores the safe policy's actions."""
+        """Return a stock DQN whose network computes the members' mean, or the safe policy's scores if the model acts by it."""
         if not isinstance(self.action_space, spaces.Discrete):
             checks.refuse("action_space", self.action_space, "Discrete for a stock DQN. Export `model.policy` itself")
         if self.is_taking_over:

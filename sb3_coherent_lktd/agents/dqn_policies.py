@@ -39,7 +39,10 @@ class CoherentDQNPolicy(LearnerPolicy, DQNPolicy):
         self.register_load_state_dict_pre_hook(migrations.update_dqn_policy_state)
 
     def next_members(self, members: np.ndarray | None, episode_start: Any, size: int) -> np.ndarray:
-        """Move each of some environments to another member with the chance β, and to any at the start of an episode."""
+        """Return the member that each of ``size`` environments follows next.
+
+        Each changes to another member with probability β, and draws a member uniformly at the start of an episode.
+        """
         count = self.settings.n_chains
         if members is None:
             return np.random.randint(count, size=size)
@@ -60,12 +63,13 @@ class CoherentDQNPolicy(LearnerPolicy, DQNPolicy):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Act greedily on the mean of the members, or else on the member that ``state`` holds for each observation.
+        """Act greedily on the members' mean if ``deterministic``, and otherwise on one member for each observation.
 
-        A model that has learned from a log alone has one policy, the safe one.
+        ``state`` carries those members from one call to the next. A model that has learned only from a dataset always acts by
+        the safe policy.
         """
         deterministic = deterministic or self.q_net.is_advising
-        choice = None if deterministic else followed.get()  # During training `_sample_action` has made this choice.
+        choice = None if deterministic else followed.get()  # During training, `_sample_action` has chosen the members.
         if choice is None and not deterministic and not isinstance(observation, tuple):
             size = replay.length(self.obs_to_tensor(observation)[0])
             state = (self.next_members(None if state is None else state[0], episode_start, size),)

@@ -1,6 +1,6 @@
-"""Noise that lasts on the actor's last layer (*Deep Coherent Exploration for Continuous Control*).
+"""Temporally correlated noise on the actor's last layer (*Deep Coherent Exploration for Continuous Control*).
 
-It is in NumPy. The actions go there anyway, and on arrays this small it is several times as fast as torch.
+It uses NumPy, because the actions end up there anyway, and on arrays this small NumPy is several times as fast as torch.
 """
 
 import math
@@ -16,7 +16,7 @@ from sb3_coherent_lktd.common.boldness import bold_betas
 
 
 def next_noise(noise: np.ndarray, beta: float, restarts: np.ndarray, bold: np.ndarray) -> np.ndarray:
-    """Move (envs, dimensions, features + 1) standard normal weight noise one step along its chain (eq. 14)."""
+    """Advance the noise process by one step (eq. 14). ``noise`` is (envs, dimensions, features + 1), and standard normal."""
     betas = np.where(restarts, 1.0, bold_betas(bold, beta))[:, None, None]
     return (1 - betas) * noise + np.sqrt(betas * (2 - betas)) * np.random.standard_normal(noise.shape)
 
@@ -31,12 +31,13 @@ def noisy_actions(
     inputs: Tensor,
     masks: Tensor | None,
 ) -> Tensor:
-    """Return (envs, dimensions) actions in [-1, 1].
+    """Return (envs, dimensions) actions in [-1, 1], with exploration noise.
 
-    The last layer's features are brought to length 1, so that the noise has a set size whatever they are. It is added after
-    the tanh, which would hide it wherever the actor is at a bound. A choice has such noise on its scores.
+    The last layer's features are scaled to norm 1, so that the size of the noise does not depend on them. The noise is added
+    after the tanh, which would suppress it wherever the actor saturates. For a discrete component of the action, it is added
+    to the options' scores.
 
-    :param std: That of the noise in a calm episode.
+    :param std: The standard deviation of the noise in a calm episode.
     """
     features, outputs = (part.numpy(force=True)[0] for part in actor.last_layer(inputs))
     lengths = np.sqrt(np.square(features).sum(1, keepdims=True) + 1)

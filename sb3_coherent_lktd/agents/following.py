@@ -1,4 +1,4 @@
-"""How each agent acts near a teacher, and how it explores around that."""
+"""How each agent acts during a takeover: it stays near the teacher's actions, and explores around them."""
 
 import math
 from typing import Any
@@ -15,24 +15,27 @@ from sb3_coherent_lktd.agents.ddpg_policies import CoherentDDPGPolicy
 from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNPolicy
 from sb3_coherent_lktd.agents.members import spread
 
-#: The steps in which the actor learns to imitate a controller
+#: The gradient steps in which the actor learns to imitate a controller
 IMITATION_STEPS = 1000
 
 
 def trial_chance(config: TakeoverConfig, updates: float) -> float:
-    """Return the share of the steps that try another choice. It grows as the critics learn which are worth a trial."""
+    """Return the probability of trying another discrete action. It grows as the critics learn which are worth trying."""
     return min(config.first_trials * 2 ** min(updates / config.trials_doubling, 99), config.most_trials)
 
 
 def _is_clear(leads: Tensor, policy: Any) -> Tensor:
-    """From the (members, n, ...) leads of some choices over the teacher's to whether the members agree on a gain."""
+    """Return where the members agree that an action beats the teacher's, given its (members, n, ...) advantages."""
     return leads.mean(0) > policy.config.takeover_lead * spread(leads)
 
 
 def follow_choices(
     policy: CoherentDQNPolicy, observations: PyTorchObs, taught: Tensor | None, masks: Tensor | None, may_leave: bool
 ) -> Tensor:
-    """Return the teacher's (n, dimensions) options, except where another's lead is clear. With none it is the safe policy."""
+    """Return the teacher's (n, dimensions) discrete actions, except where another action is clearly better.
+
+    :param taught: The controller's actions. With ``None`` the teacher is the safe policy.
+    """
     network, encoding = policy.q_net, policy.q_net.encoding
     values = network.member_values(observations)
     allowed = th.ones_like(values[0], dtype=th.bool) if masks is None else masks
@@ -49,9 +52,11 @@ def follow_choices(
 def follow_numbers(
     policy: CoherentDDPGPolicy, observations: PyTorchObs, taught: Tensor | None, masks: Tensor | None
 ) -> Tensor:
-    """Return the teacher's flat actions, moved as the actor has moved from its anchor. With none it is that anchor.
+    """Return the teacher's flat actions, shifted by the difference between the actor and its anchor.
 
-    So whatever the anchor has failed to imitate is kept, until the actor has gone far from it.
+    This corrects for the anchor's imitation error. The correction fades as the actor moves far from the anchor.
+
+    :param taught: The controller's actions. With ``None`` the teacher is the anchor itself.
     """
     head, critic, anchor = policy.actor.head, policy.critic, policy.actor_learner.anchor
     assert anchor is not None
@@ -60,7 +65,8 @@ def follow_numbers(
     numbers, chosen = head.split(head(anchored, masks) if taught is None else taught)
     own, imitated = (head.before_tanh(part, chosen).tanh() for part in (outputs, anchored))
     kept = max(1 - anchor.progress.distance / policy.config.free_distance, 0)
-    # Where the anchor has missed the teacher's choice, it has not held the actor's numbers for that choice either.
+    # Where the anchor's discrete action differs from the teacher's, the trust region has not constrained the continuous
+    # actions that go with the teacher's. So the teacher's own are used there.
     is_held = (head.best(head.scores(anchored), masks) == chosen).all(1, keepdim=True)
     actions = head.join(th.where(is_held, own + kept * (numbers - imitated), numbers).clamp(-1, 1), chosen)
     if not head.sizes:
@@ -76,9 +82,11 @@ def follow_numbers(
 def perturb_numbers(
     policy: CoherentDDPGPolicy, observations: PyTorchObs, actions: np.ndarray, lasting: np.ndarray, masks: np.ndarray | None
 ) -> np.ndarray:
-    """Add noise that is as large as the distance from the teacher, and sometimes take other options with their own numbers.
+    """Return the actions with noise whose size follows the actor's distance from the teacher.
 
-    :param lasting: (n, numbers or more), standard normal noise that lasts over some steps.
+    Some rows also try another discrete action, with the continuous actions that the actor has for it.
+
+    :param lasting: (n, numbers or more), temporally correlated standard normal noise.
     """
     head, config, anchor = policy.actor.head, policy.config, policy.actor_learner.anchor
     assert anchor is not None
@@ -100,7 +108,7 @@ def perturb_numbers(
 
 
 def set_anchor(policy: CoherentDDPGPolicy) -> None:
-    """Take the actor as it is for the teacher's."""
+    """Anchor the trust region at the current actor, which from now on stands for the teacher."""
     policy.actor_learner.restart(policy.actor)
     policy.actor_learner.anchor = policy.actor_learner.anchor or Anchor(policy.actor.network, policy.config)
     policy.actor_learner.anchor.network.load_state_dict(policy.actor.network.state_dict())

@@ -1,4 +1,8 @@
-"""What the priors see of an observation, where an extractor with weights would learn to hide its novelty from them."""
+"""Fixed input features for the prior functions.
+
+They are used when the features extractor has weights, since it would learn to hide an observation's novelty from those
+functions.
+"""
 
 import torch as th
 from gymnasium import spaces
@@ -10,7 +14,7 @@ from sb3_coherent_lktd.common.normalization import Normalizer
 
 
 class FrozenFeatures(nn.Module):
-    """The observation's own numbers. If there are more than ``limit``, neighbours are averaged."""
+    """The flattened observation. If it has more than ``limit`` values, neighbouring ones are averaged."""
 
     def __init__(self, observation_space: spaces.Space, limit: int) -> None:
         super().__init__()

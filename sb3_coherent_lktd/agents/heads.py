@@ -1,4 +1,4 @@
-"""From an actor's outputs to flat actions."""
+"""Convert an actor's outputs to flat actions. ``common.action_codec`` defines *flat*, *numbers* and *options*."""
 
 import contextvars
 from typing import Any
@@ -12,15 +12,16 @@ from torch.nn import functional
 
 from sb3_coherent_lktd.common.action_codec import codec_for
 
-#: The options that are allowed. They reach the actor past ``predict`` and ``_predict``, which keep SB3's signatures.
+#: The action masks. They are in a context variable, so that ``predict`` and ``_predict`` can keep SB3's signatures.
 allowed_options: contextvars.ContextVar[Any] = contextvars.ContextVar("allowed_options", default=None)
 
 
 class Head(nn.Module):
-    """The outputs are the numbers before a tanh, a score for each option, and each option's own offsets to the numbers.
+    """The layout of an actor's outputs, for actions with continuous components (``numbers``) and discrete ones.
 
-    So a choice and a number that pay only together can be learned: an option that is not chosen keeps its own best numbers.
-    With a plain Box there are only the numbers.
+    The outputs are the continuous actions before the tanh, then a score for each option, and then each option's own offsets to
+    the continuous actions. An option that is not chosen thus keeps its own best continuous actions, so the actor can learn a
+    discrete and a continuous action that pay off only together. With a plain Box there are only the continuous actions.
     """
 
     places: Tensor
@@ -34,12 +35,12 @@ class Head(nn.Module):
         self.options = sum(self.sizes)
         self.numbers = len(places) - self.options
         self.outputs = len(places) + self.options * self.numbers
-        # They lead from a flat action to its numbers and then its options, and back.
+        # `places` reorders a flat action so that its continuous components come before its options, and `order` undoes that.
         self.register_buffer("places", th.as_tensor(places), persistent=False)
         self.register_buffer("order", th.as_tensor(places.argsort()), persistent=False)
 
     def forward(self, outputs: Tensor, masks: Tensor | None = None) -> Tensor:
-        """From (n, outputs), and the (n, options) that are allowed, to (n, flat)."""
+        """Map (n, outputs) to (n, flat) actions, choosing among the options that the (n, options) masks allow."""
         if not self.sizes:
             return outputs.tanh()
         chosen = self.best(self.scores(outputs), masks)
@@ -49,7 +50,7 @@ class Head(nn.Module):
         return outputs[:, self.numbers : self.numbers + self.options]
 
     def best(self, scores: Tensor, masks: Tensor | None = None) -> Tensor:
-        """Return (n, options), with 1 at each choice's highest score and 0 elsewhere."""
+        """Return (n, options), with 1 at the highest score of each discrete component and 0 elsewhere."""
         scores = scores if masks is None else scores.masked_fill(~masks, -th.inf)
         parts = [
             part.argmax(1, keepdim=True) == th.arange(part.shape[1], device=part.device)
@@ -58,7 +59,7 @@ class Head(nn.Module):
         return th.cat(parts, 1).to(scores.dtype) if parts else scores
 
     def before_tanh(self, outputs: Tensor, chosen: Tensor) -> Tensor:
-        """Return the (n, numbers) that go with some chosen options."""
+        """Return the (n, numbers) continuous actions, before the tanh, that go with the one-hot ``chosen`` options."""
         if not self.sizes:
             return outputs
         offsets = outputs[:, self.numbers + self.options :].reshape(-1, self.options, self.numbers)
@@ -68,17 +69,20 @@ class Head(nn.Module):
         return th.cat([numbers, 2 * chosen - 1], 1)[:, self.order] if self.sizes else numbers
 
     def split(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """From (n, flat) to the numbers and the chosen options."""
+        """Split (n, flat) actions into their continuous components and their one-hot options."""
         parts = actions[:, self.places] if self.sizes else actions
         return parts[:, : self.numbers], (parts[:, self.numbers :] + 1) / 2
 
     def spread(self, moves: Tensor, score_moves: Tensor, chosen: Tensor) -> Tensor:
-        """Return the (n, outputs) direction that moves some chosen options' own numbers, and the scores."""
+        """Return the (n, outputs) change that moves the chosen options' offsets by ``moves``, and the scores too."""
         offsets = (chosen.unsqueeze(2) * moves.unsqueeze(1)).flatten(1)
         return th.cat([th.zeros_like(moves), score_moves, offsets], 1)
 
     def imitation_loss(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        """Return the numbers' squared error, given the actions' own choices, plus the choices' cross-entropy."""
+        """Return the continuous components' squared error, plus a tenth of the discrete components' mean cross-entropy.
+
+        The continuous outputs are those for the options that ``actions`` took.
+        """
         numbers, chosen = self.split(actions)
         loss = (self.before_tanh(outputs, chosen).tanh() - numbers).square().mean()
         for scores, options in zip(self.scores(outputs).split(self.sizes, 1), chosen.split(self.sizes, 1), strict=True):

@@ -1,4 +1,4 @@
-"""The critics' moving weights, and the Kalman step that moves them."""
+"""The critics' trained weights, and the Kalman step that updates them."""
 
 import functools
 import math
@@ -17,14 +17,14 @@ from sb3_coherent_lktd.core.langevin import relative_step
 class Share(NamedTuple):
     """The part of a batch that each member learns from."""
 
-    #: (members, m)
+    #: (members, m), indices into the batch
     rows: Tensor
-    #: 1 for those rows that are not padding
+    #: (members, m), 1 for a real row and 0 for padding
     weights: Tensor
 
 
 class Learner(nn.Module):
-    """Holds the members' moving weights. The policy's critic is their moving average, and their target."""
+    """Holds the members' trained weights (``moving``). The policy's critic, their moving average, is their target network."""
 
     halves: Tensor
 
@@ -35,9 +35,9 @@ class Learner(nn.Module):
         self.moving, self.config, members = moving, moving.config, moving.settings.n_chains
         self.restart(averaged)
         self.register_buffer("halves", th.rand(HALVINGS, members).argsort(1) < members / 2)
-        #: The updates so far, and the gain before its decay
+        #: The number of updates so far, and the step size before its decay
         self.updates, self.base_gain = 0, self.config.critic_gain
-        #: The running mean of the size of the normalized TD errors
+        #: The running mean of the absolute normalized TD errors
         self.error = 0.0
 
     def get_extra_state(self) -> Tensor:
@@ -52,7 +52,7 @@ class Learner(nn.Module):
         return self.base_gain * self.config.decay(self.updates)
 
     def restart(self, averaged: Members, *_: object) -> None:
-        """Go on from the weights that the average has, as after a warm start."""
+        """Reset the trained weights to those of the moving average, as is needed after a warm start."""
         self.moving.q_net.load_state_dict(averaged.q_net.state_dict())
         self.restart_extractor(averaged.features_extractor)
         self.moving.frozen = averaged.frozen
@@ -61,29 +61,29 @@ class Learner(nn.Module):
         self.moving.features_extractor.load_state_dict(extractor.state_dict())
 
     def freeze_like(self, averaged: Members) -> None:
-        """Users freeze the extractor that they see, which is the average's."""
+        """Copy ``requires_grad`` from the averaged critic's extractor, which is the one that users see and freeze."""
         pairs = averaged.features_extractor.parameters(), self.moving.features_extractor.parameters()
         for seen, moving in zip(*pairs, strict=True):
             moving.requires_grad = seen.requires_grad
 
     def bootstrap_share(self, identities: np.ndarray) -> Share:
-        """Give each member those rows of a batch that belong to it. A transition belongs to half of the members for good."""
+        """Give each member its bootstrap sample of a batch. A transition always belongs to the same half of the members."""
         owners, most = self.halves[th.as_tensor(identities % HALVINGS)].T, (len(identities) + 1) // 2
         owned, rows = owners.float().sort(dim=1, descending=True, stable=True)
         return Share(rows[:, :most], owned[:, :most])
 
     def even_share(self, size: int, parts: int) -> Share:
-        """Give each member one of some equal parts of a batch, so that in time it sees all of the data."""
+        """Split a batch into equal parts, and give each member one. Over many batches, every member sees all of the data."""
         return _even_share(size, parts, self.halves.shape[1], self.halves.device)
 
     def step(self, linearization: Linearization) -> None:
-        """Move the perceptrons by the Kalman analysis."""
+        """Apply the Kalman step to the members' networks."""
         config, layers = self.config, self.moving.q_net.layers()
         relative_step(linearization, layers, config.first_layer_share, config.critic_damping, self.gain, config.min_trace)
 
     @th.no_grad()
     def average(self, averaged: Members, error: float) -> None:
-        """End an update, whose TD errors had this mean size, by moving the averages."""
+        """Finish an update by moving the averages towards the trained weights. ``error`` is its mean absolute TD error."""
         self.updates += 1
         self.error += weight_of_newest(self.updates, 0.01) * (error - self.error)
         rate = min(self.config.target_rate * math.sqrt(self.base_gain / self.config.critic_gain), 1.0)
@@ -95,10 +95,10 @@ class Learner(nn.Module):
 @functools.lru_cache(8)
 @th.inference_mode(False)
 def _even_share(size: int, parts: int, members: int, device: th.device) -> Share:
-    # The parts interleave, since a buffer may put one kind of row first, as HER's does with the real ones.
+    # The parts interleave, because a buffer may sort its batch: HER's puts the real transitions before the relabelled ones.
     starts = np.arange(0, size, parts)
     offsets = np.repeat(np.arange(members)[:, None], len(starts), 1)
-    # Further members would repeat the rows of the first ones, so they get random rows.
+    # With more members than parts, the extra members would repeat the rows of the first ones, so they get random rows.
     offsets[parts:] = np.random.default_rng(0).integers(parts, size=offsets[parts:].shape)
     places = (starts + offsets) % size
     return Share(th.as_tensor(places, device=device), th.ones(places.shape, device=device))

@@ -1,4 +1,4 @@
-"""An ensemble of critics: the members' networks and priors, and the normalization that they share."""
+"""An ensemble of critics: the members' networks and prior functions, and the normalization that they share."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -19,12 +19,13 @@ from sb3_coherent_lktd.common import checks, migrations
 from sb3_coherent_lktd.common.normalization import Normalizer
 from sb3_coherent_lktd.common.returns import ReturnStatistics
 
-#: The number of ways to halve the members that are drawn. It is a prime, so that no period in the data meets it.
+#: How many random halves of the ensemble are drawn for the bootstrap. A transition's identity modulo this number selects its
+#: half. The number is prime, so that periodic data does not line up with it.
 HALVINGS = 4093
 
 
 class Members(BaseModel):
-    """The members share an extractor and the normalization, and each has a perceptron and a prior.
+    """The members share an extractor and the normalization, and each has its own MLP and prior function.
 
     Their *outputs* are normalized, and their *values* are in the units of the rewards. A subclass gives them the interface
     of one of SB3's critics, and calls ``_build_members`` in its constructor.
@@ -43,14 +44,14 @@ class Members(BaseModel):
         config: AgentConfig,
         frozen: FrozenFeatures | None = None,
     ) -> None:
-        """:param frozen: What the priors read in place of the extractor's features."""
+        """:param frozen: The features that the prior functions read in place of the extractor's."""
         self.encoding, self.settings, self.config, self.frozen = encoding, settings, config, frozen
         members, features = settings.n_chains, self.features_extractor.features_dim
         sizes = [features + encoding.extra_inputs, *net_arch, encoding.outputs]
         prior_inputs = frozen.size if frozen else sizes[0]
         numbers = 2 * sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(sizes))
         numbers += (prior_inputs + config.random_features) * encoding.outputs
-        numbers += 4 * HALVINGS  # Drawing the halves takes a float and an index for each.
+        numbers += 4 * HALVINGS  # Drawing the bootstrap halves takes a float and an index for each entry.
         remedy = "Lower `n_chains` or `net_arch`"
         checks.check_storage(f"The {members:,} members", 4 * members * numbers, settings.max_storage_mb, remedy)
         self.q_net, self.widest = Perceptrons(members, sizes, activation_fn), max(*sizes, prior_inputs)
@@ -62,7 +63,11 @@ class Members(BaseModel):
         return self.normalizer(self.extract_features(obs, self.features_extractor))
 
     def inputs(self, obs: PyTorchObs) -> Tensor:
-        """Return the learned features and then any frozen ones. A perceptron reads the first, and a prior the last."""
+        """Return the learned features, followed by any frozen ones.
+
+        The MLPs read the learned ones. The prior functions read the frozen ones if there are any, and otherwise the learned
+        ones.
+        """
         learned = self.learned_inputs(obs)
         return th.cat([learned, self.frozen.normalizer(self.frozen(obs))], 1) if self.frozen else learned
 
@@ -79,20 +84,20 @@ class Members(BaseModel):
 
     @property
     def prior_size(self) -> float:
-        """The factor from the priors' own scale to that of the outputs"""
+        """The factor that converts the prior functions' values to the scale of the outputs"""
         return self.settings.prior_scale / self.config.output_scale
 
     def outputs(self, inputs: Tensor) -> Tensor:
-        """From (n, inputs) to (members, n, outputs), for the perceptrons and the priors together."""
+        """Map (n, inputs) to (members, n, outputs): each member's MLP plus its prior function."""
         outputs = self.q_net(inputs)
         return outputs.add(self.prior(inputs), alpha=self.prior_size) if self.prior_size else outputs
 
     def with_priors(self, outputs: Tensor, inputs: Tensor, rows: Tensor) -> Tensor:
-        """Add to (members, m, outputs) the priors at each member's own (members, m) rows of (n, inputs)."""
+        """Add the prior functions to (members, m, outputs), each at its member's own (members, m) rows of (n, inputs)."""
         return own(self.prior(inputs), rows).mul_(self.prior_size).add_(outputs) if self.prior_size else outputs
 
     def weights(self) -> list[Tensor]:
-        """Return the weights that training moves, with no walk through the modules that have none."""
+        """Return the trained weights. This is faster than ``parameters()``, which also visits the modules that have none."""
         return [*self.q_net.weights(), *self.features_extractor.parameters()]
 
     def trains_extractor(self) -> bool:
@@ -100,7 +105,7 @@ class Members(BaseModel):
 
 
 def own(values: Tensor, rows: Tensor) -> Tensor:
-    """From (members, n, outputs) to each member's own (members, m) rows, (members, m, outputs)."""
+    """Select each member's own (members, m) rows from (members, n, outputs), and return (members, m, outputs)."""
     return values.gather(1, rows.unsqueeze(2).expand(-1, -1, values.shape[2]))
 
 
@@ -110,5 +115,5 @@ def at(table: Tensor, rows: Tensor) -> Tensor:
 
 
 def spread(values: Tensor) -> Tensor:
-    """Return the standard deviation over the members, on the first axis. On that axis torch's own is several times slower."""
+    """Return the standard deviation over the members, the first axis. ``th.std`` is several times slower on that axis."""
     return (values - values.mean(0)).square().sum(0).div(len(values) - 1).sqrt()

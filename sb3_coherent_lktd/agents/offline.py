@@ -1,4 +1,4 @@
-"""How each agent learns from a log: the same update with another rule for the targets, and then a safe policy."""
+"""How each agent learns from a dataset: the online update with another rule for the targets, and then a safe policy."""
 
 from typing import Any, Protocol
 
@@ -16,20 +16,20 @@ from sb3_coherent_lktd.common.returns import horizon
 
 
 class LogTrainer(Protocol):
-    """What a trainer for a log does beside the update."""
+    """What an offline trainer does in addition to the update."""
 
     def fit(self, states: Tensor, actions: Tensor, some: Tensor, steps: int) -> None:
-        """Fit the model of the behaviour to the log's actions, and the safe policy at some of its states."""
+        """Fit the behaviour model to the dataset's actions, and the safe policy at the states that ``some`` indexes."""
 
     def usual_actions(self, states: Tensor) -> Tensor:
-        """Return what the log's behaviour most likely does at (n, features), as a buffer holds actions."""
+        """Return the behaviour policy's most likely actions at (n, features) states, in the replay buffer's format."""
 
     def clone_behaviour(self) -> None:
-        """Make the policy the model of the behaviour."""
+        """Replace the policy with the model of the behaviour policy."""
 
 
 class OfflineDQNTrainer(DQNTrainer):
-    """:param is_safe: Whether the model knows only logs, so that the safe policy is its policy."""
+    """:param is_safe: Whether the model has learned only from datasets, so that it acts by the safe policy."""
 
     gap_factor = 1.0
 
@@ -38,11 +38,11 @@ class OfflineDQNTrainer(DQNTrainer):
         self.behaviour, self.is_safe, self.recent_share = policy.q_net.ensure_behaviour(), is_safe, 0.0
 
     def steps(self) -> list[int]:
-        """Longer returns would be those of the log's behaviour, which may be far from the best."""
+        """Use one-step targets. Longer returns would value the dataset's behaviour policy, which may be far from optimal."""
         return [1]
 
     def rule(self, batch: Batch) -> Rule:
-        # Use the plain discount, since bootstrapped errors carry on past a truncation.
+        # This horizon is not shortened by time limits, since bootstrapped errors carry on past a truncation.
         config, steps = self.policy.config, horizon(self.critic.returns.moments.discount)
         caution = config.caution * max(steps - config.horizon_per_step, 0)
         return Cautious(self.policy.q_net.encoding, next_masks(batch), self.behaviour, caution)
@@ -63,9 +63,10 @@ class OfflineDQNTrainer(DQNTrainer):
 
 
 class OfflineDDPGTrainer(DDPGTrainer):
-    """The more variety the log has, the more the targets value the actor in place of the log's behaviour.
+    """The more variety the dataset's actions have, the more the targets value the actor instead of the behaviour policy.
 
-    :param is_safe: Whether the model knows only logs, so that its actor is the safe policy, and does not climb freely.
+    :param is_safe: Whether the model has learned only from datasets. Its actor is then fitted to the safe policy, and does not
+        follow the critic's gradient freely.
     """
 
     def __init__(self, policy: CoherentDDPGPolicy, gamma: float, is_safe: bool) -> None:
@@ -81,7 +82,7 @@ class OfflineDDPGTrainer(DDPGTrainer):
         actor, variety = self.policy.actor_learner, self.policy.log_variety
 
         def actions(states: Tensor, masks: Tensor | None) -> Tensor:
-            # Two choices have nothing between them, so there a share of the rows take the actor's action.
+            # Discrete actions cannot be interpolated, so with those a random share of the rows takes the actor's action.
             weight: Any = (th.rand_like(states[:, :1]) < variety).float() if actor.head.sizes else variety
             return self.usual_actions(states, masks).lerp_(actor.target_actions(states, masks), weight)
 

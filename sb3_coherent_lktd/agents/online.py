@@ -16,6 +16,8 @@ from sb3_coherent_lktd.agents.trainer import Trainer
 from sb3_coherent_lktd.common.replay import Batch
 from sb3_coherent_lktd.common.returns import horizon
 
+#: How steeply the centring of the optimism fades as terminations shorten the horizon (see ``DQNTrainer.rule``). With this
+#: exponent, a horizon that is 10% shorter leaves 43% of the centring, and one that is halved leaves none.
 _CENTRING_POWER = 8
 
 
@@ -24,24 +26,28 @@ def next_masks(batch: Batch) -> np.ndarray | None:
 
 
 class DQNTrainer(Trainer):
-    """Each member is greedy in its own values, so that its prior can draw it far from the data."""
+    """Each member's target is greedy in its own values, so that its prior function can lead it to states far from the data."""
 
     policy: CoherentDQNPolicy
 
     def _stretches(self) -> float:
-        """Return how often ``horizon_per_step`` goes into the horizon, which the episodes' ends shorten. It is at least 1."""
+        """Return the horizon divided by ``horizon_per_step``, and at least 1. The ends of episodes shorten the horizon."""
         return max(horizon(self.gamma * (1 - self.critic.returns.moments.end)) / self.policy.config.horizon_per_step, 1)
 
     @property
     def gap_factor(self) -> float:  # type: ignore[override]
-        """Over a long horizon the gaps are small beside the state's value, and an extractor would learn only the value."""
+        """The extra weight of the action gaps in the gradient.
+
+        Over a long horizon the gaps are small compared with the state's value, so an extractor would learn only that value.
+        """
         return min(self._stretches(), self.policy.config.max_gap_factor) if self.trains_extractor else 1.0
 
     def steps(self) -> list[int]:
-        """One step overestimates, through the maximum of noisy values, and several underestimate, as they value the behaviour.
+        """Return the n of the n-step targets: as a rule 1 for half of the members, and more for the others.
 
-        Each error is common to all members of a kind, so only a mix has a spread that covers it. Features that the members
-        share are learned much sooner if none of them has one step.
+        One-step targets overestimate, because they maximize over noisy values. Longer ones underestimate, because they value
+        the behaviour policy. All members with the same n share that bias, so only a mix has a spread that covers it. The
+        exception is an extractor with weights, which learns much sooner if no member has one-step targets.
         """
         longest = min(int(self._stretches()), self.policy.config.max_steps)
         return [longest] if self.trains_extractor or longest == 1 else [1, longest]
@@ -52,15 +58,22 @@ class DQNTrainer(Trainer):
         return self.policy.learner.even_share(len(batch.actions), 2)
 
     def rule(self, batch: Batch) -> Rule:
-        """Centring the optimism is a cost for each step. Where episodes can end, that would teach the agent to end them, and
-        the optimism has fewer steps to add up over. So it fades steeply as the ends shorten the horizon.
+        """Return the greedy rule, which centres the optimism only where episodes rarely terminate.
+
+        Subtracting the mean optimism acts as a cost on every step. Where episodes can terminate, that would teach the agent to
+        end them, and the optimism also has fewer steps to add up over. So the centring fades steeply as terminations shorten
+        the horizon.
         """
         share = min(horizon(self.critic.returns.moments.discount) / horizon(self.gamma ** self.steps()[0]), 1.0)
         centring = round(share**_CENTRING_POWER, 2) * self.policy.config.centre_optimism
         return Greedy(self.policy.q_net.encoding, next_masks(batch), centring=centring)
 
     def gain(self, trace: Trace, directions: Tensor, errors: Tensor) -> float:
-        """The gain rises while new errors agree with the weights' lead over their average, and falls when they are noise."""
+        """Return the adapted step size.
+
+        It rises while the new TD errors point the way in which the trained networks have already moved from their averages,
+        and falls when the errors are noise.
+        """
         config = self.policy.config
         if not config.gain_rate:
             return config.critic_gain
@@ -80,7 +93,7 @@ class DQNTrainer(Trainer):
 
 
 class DDPGTrainer(Trainer):
-    """The members value a moving average of the actor."""
+    """The members' targets use the target actor, a moving average of the actor."""
 
     policy: CoherentDDPGPolicy
 
@@ -92,7 +105,7 @@ class DDPGTrainer(Trainer):
         return [self.policy.config.target_steps]
 
     def share(self, batch: Batch) -> Share:
-        """The actor climbs the members' mean, which is most accurate if each has seen all of the data."""
+        """Use no bootstrap: the actor maximizes the members' mean, which is most accurate if each has seen all of the data."""
         return self.policy.learner.even_share(len(batch.actions), 4)
 
     def rule(self, batch: Batch) -> Rule:

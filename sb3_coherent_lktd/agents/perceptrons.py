@@ -1,4 +1,4 @@
-"""Several MLPs, in one batched product for each layer."""
+"""Several MLPs, evaluated together with one batched matrix product for each layer."""
 
 import functools
 import itertools
@@ -18,12 +18,12 @@ _EPSILON = 1e-5
 
 
 class Trace(NamedTuple):
-    """A forward pass. It runs backwards in closed form, since autograd's bookkeeping would cost more than the arithmetic."""
+    """A recorded forward pass. Its backward pass is explicit, as autograd's overhead would cost more than the arithmetic."""
 
     layers: list[Layer]
     #: Each layer's input, (members, n, inputs)
     inputs: list[Tensor]
-    #: For each hidden layer, the map from a gradient at the next layer's input to that at its own output
+    #: For each hidden layer, the function that backpropagates a gradient through its activation and its layer normalization
     pullbacks: list[Callable[[Tensor], Tensor]]
     outputs: Tensor
 
@@ -35,7 +35,11 @@ class Trace(NamedTuple):
         return found[::-1]
 
     def jacobian(self, directions: Tensor, gap_factor: float = 1.0) -> Jacobian:
-        """:param gap_factor: How much more the outputs' differences count for hidden layers, and less for the last."""
+        """Return the factored Jacobian of each row's ``(directions * outputs).sum(-1)`` with respect to the weights.
+
+        :param gap_factor: The differences between the outputs are multiplied by this for the hidden layers, and divided by it
+            for the last layer.
+        """
         *hidden, _ = self.sensitivities(scale_gaps(directions, gap_factor))
         terms, gradients = {}, [*hidden, scale_gaps(directions, 1 / gap_factor)]
         for (weight, bias), inputs, gradient in zip(self.layers, self.inputs, gradients, strict=True):
@@ -46,7 +50,7 @@ class Trace(NamedTuple):
 class Perceptrons(nn.Module):
     """One MLP for each member, with each hidden layer normalized before its activation.
 
-    :param output_size: The last layer's first weights, over those of a hidden layer.
+    :param output_size: The scale of the last layer's initial weights, relative to that of a hidden layer.
     """
 
     def __init__(
@@ -54,12 +58,12 @@ class Perceptrons(nn.Module):
     ) -> None:
         super().__init__()
         self.activation_fn, self.activation, self.depth = activation_fn, activation_fn(), len(sizes) - 1
-        #: It reads so many inputs, and ignores any that follow.
+        #: The number of inputs that the networks read. Any further columns are ignored.
         self.width = sizes[0]
         if self.activation.state_dict():
             checks.refuse("activation_fn", activation_fn, "without weights of its own")
         for index, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
-            weight_std, bias_std = (math.sqrt(2 / inputs), 0.1) if index else (1.0, 0.5)  # The inputs' length is near 1.
+            weight_std, bias_std = (math.sqrt(2 / inputs), 0.1) if index else (1.0, 0.5)  # The inputs' norm is near 1.
             if index == self.depth - 1:
                 weight_std, bias_std = output_size * weight_std, 0.0
             self.register_parameter(f"weight{index}", nn.Parameter(weight_std * th.randn(members, outputs, inputs)))
@@ -73,7 +77,7 @@ class Perceptrons(nn.Module):
         return [*zip(flat[::2], flat[1::2], strict=True)]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """From (members, n, inputs), or (n, inputs) for all, to (members, n, outputs)."""
+        """Map (members, n, inputs), or (n, inputs) that all members share, to (members, n, outputs)."""
         return self.last_layer(inputs)[1]
 
     def last_layer(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,12 +118,15 @@ class Perceptrons(nn.Module):
         return activations, pullback
 
     def plain_activation(self, members: int = 1) -> Callable[[], nn.Module]:
-        """Return the ``activation_fn`` of a stock MLP that holds some members side by side. It names only torch's classes."""
+        """Return the ``activation_fn`` of a stock MLP whose layers hold ``members`` networks side by side.
+
+        It refers only to torch's classes, so that the stock model loads without this package.
+        """
         return functools.partial(nn.Sequential, nn.GroupNorm(members, members, affine=False), self.activation_fn())
 
 
 def scale_gaps(outputs: Tensor, factor: float) -> Tensor:
-    """Multiply the differences between (..., outputs), and keep their mean."""
+    """Scale the deviations of (..., outputs) from their mean by ``factor``, and keep the mean."""
     return outputs if factor == 1 else outputs.mean(-1, keepdim=True).lerp(outputs, factor)
 
 
@@ -128,10 +135,10 @@ def _through_relu(activations: Tensor, gradient: Tensor) -> Tensor:
 
 
 def _differentiated(activation: nn.Module, inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """Return any activation's outputs, and the map from a gradient at those to that at its inputs."""
+    """Return an arbitrary activation's outputs, and a function that backpropagates a gradient through it."""
     with th.inference_mode(False), th.enable_grad():
         leaf = inputs.clone().requires_grad_()
-        outputs = activation(leaf.clone())  # It may work in place.
+        outputs = activation(leaf.clone())  # The activation may work in place.
     return outputs.detach(), lambda gradient: th.autograd.grad(outputs, leaf, gradient)[0]
 
 

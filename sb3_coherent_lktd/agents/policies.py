@@ -16,7 +16,10 @@ from sb3_coherent_lktd.common.action_codec import codec_for
 
 
 class LearnerPolicy(BasePolicy):
-    """It comes before the SB3 policy in a class's bases. The optimizer is for the features extractor, if that has weights."""
+    """The base of both agents' policies. List it before the SB3 policy in a class's bases.
+
+    Its optimizer trains only the features extractor, if that has weights.
+    """
 
     config_class: ClassVar[type[AgentConfig]]
     settings_class: ClassVar[type[MemberSettings]] = MemberSettings
@@ -31,7 +34,8 @@ class LearnerPolicy(BasePolicy):
         config: Any = None,
         **kwargs: Any,
     ) -> None:
-        #: If there is one, ``action_space`` and the networks' actions are flat, and only ``predict`` gives the task's own.
+        #: The codec of a Dict, Tuple or integer Box action space, or ``None``. With a codec, ``action_space`` and the
+        #: networks' actions are flat, and only ``predict`` returns actions of the task's own space.
         self.codec = codec_for(action_space)
         self.task_action_space = action_space
         self.settings = settings or self.settings_class()
@@ -39,11 +43,11 @@ class LearnerPolicy(BasePolicy):
         super().__init__(observation_space, self.codec.flat_space if self.codec else action_space, *args, **kwargs)
 
     def task_actions(self, actions: np.ndarray) -> Any:
-        """From one action of ``action_space``, or a batch of them, to the task's own."""
+        """Convert one action of ``action_space``, or a batch of them, to the task's own space."""
         return self.codec.decode(actions, np.ndim(actions) > len(self.action_space.shape or ())) if self.codec else actions
 
     def from_stored(self, flat: np.ndarray) -> np.ndarray:
-        """From (n, dimensions), as a buffer holds them, to a batch of the task's actions."""
+        """Convert (n, dimensions) actions in the replay buffer's format to a batch of the task's actions."""
         space: Any = self.action_space
         actions = flat.reshape(-1, *space.shape)
         if isinstance(space, spaces.Box):
@@ -51,7 +55,7 @@ class LearnerPolicy(BasePolicy):
         return self.task_actions(actions.astype(space.dtype))
 
     def stored_actions(self, actions: Any, name: str = "actions") -> np.ndarray:
-        """From a batch of the task's actions to (n, dimensions), as a buffer holds them."""
+        """Convert a batch of the task's actions to (n, dimensions), in the replay buffer's format."""
         if self.codec:
             return self.codec.encode(actions, name)
         actions = np.reshape(actions, (-1, *(self.action_space.shape or ())))
@@ -62,7 +66,7 @@ class LearnerPolicy(BasePolicy):
 
     @property
     def ensemble(self) -> Members:
-        """The members' moving average, which acts, gives the intervals, and is their target."""
+        """The moving average of the members. It is their target network, and is also used for acting and for the intervals."""
         raise NotImplementedError
 
     def _build_learner(self, moving: Members, lr_schedule: Schedule) -> None:

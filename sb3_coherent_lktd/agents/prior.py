@@ -1,23 +1,24 @@
-"""What the members believe where there is no data."""
+"""Randomized prior functions, which make the members disagree where there is no data."""
 
 import math
 
 import torch as th
 from torch import Tensor, nn
 
-#: The sizes of the constant and of the random features, beside inputs of length 1
+#: The scales of the constant feature and of the random features, relative to inputs of norm 1
 _CONSTANT, _RANDOM = 1 / 2, 1 / 6
-#: An input counts as no larger than this. The prior at an outlier would otherwise dwarf every error in its batch.
+#: Inputs are clipped to this magnitude. Otherwise a prior function's value at an outlier would dwarf every TD error in its
+#: batch.
 _REACH = 10.0
-#: Most rows in one conditioning, since its cost is cubic in them
+#: The most rows that one call of ``condition`` uses, since its cost is cubic in their number
 _MAX_ROWS = 128
 
 
 class Prior(nn.Module):
-    """A random function for each member and output, linear in the inputs and in some rarely active features of them.
+    """A random function for each member and output, linear in the inputs and in sparse random ReLU features of them.
 
-    The functions sum to 0 over the members. They are conditioned on being 0 wherever an action has been tried, so they
-    can be large enough to pay for a long search, and yet leave a network nothing to cancel.
+    The functions sum to 0 over the members. They are conditioned on being 0 wherever an action has been tried. So they can be
+    large enough to make a long search look worthwhile, and yet the networks do not have to learn to cancel them on the data.
     """
 
     projection: Tensor
@@ -27,12 +28,12 @@ class Prior(nn.Module):
     def __init__(self, inputs: int, members: int, outputs: int, random_features: int) -> None:
         super().__init__()
         size = _RANDOM * math.sqrt(2 / random_features)
-        # A last feature with no projection is the constant.
+        # The last feature has a projection of 0, which makes it the constant.
         self.register_buffer("projection", th.cat([size * th.randn(inputs, random_features), th.zeros(inputs, 1)], 1))
         self.register_buffer("thresholds", th.cat([size * (th.randn(random_features) / 2 - 1), th.tensor([_CONSTANT])]))
         weights = th.randn(inputs + random_features + 1, members, outputs)
         self.register_buffer("weights", weights - weights.mean(1, keepdim=True))
-        #: The functions' median size at the tried actions of each batch, since they last had a chance to shrink
+        #: For each batch since ``shrink`` last checked, the functions' median absolute value at its actions
         self._remainders: list[Tensor] = []
 
     def features(self, inputs: Tensor) -> Tensor:
@@ -40,19 +41,21 @@ class Prior(nn.Module):
         return th.cat([inputs, th.addmm(self.thresholds, inputs, self.projection).relu_()], 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """From (n, inputs) to (members, n, outputs)."""
+        """Map (n, inputs) to (members, n, outputs)."""
         weights = self.weights
         return (self.features(inputs) @ weights.flatten(1)).view(-1, *weights.shape[1:]).transpose(0, 1)
 
     def rotate(self) -> None:
-        """Give each member its neighbour's function. Only the beliefs about what is untried change."""
+        """Pass each member's function to the next member. This changes the values only of actions that have not been tried."""
         self.weights.copy_(self.weights.roll(1, 1))
 
     def condition(self, inputs: Tensor, directions: Tensor, damping: float) -> Tensor:
-        """Make a Kalman analysis of observing 0 at (n, inputs), along (n, outputs) directions. The members share its gain.
+        """Condition the functions on being 0 at (n, inputs), along (n, outputs) directions.
 
-        :param damping: The observations' noise, over their mean prior variance.
-        :return: (rows, members), what the functions were there before.
+        This is a Kalman update of their weights, in which all members share one Gram matrix.
+
+        :param damping: The variance of the measurement noise, relative to the functions' mean prior variance at these rows.
+        :return: (rows, members), the functions' values at these rows before the update.
         """
         features, directions, weights = self.features(inputs[:_MAX_ROWS]), directions[:_MAX_ROWS], self.weights.flatten(1)
         values = ((features @ weights).view(-1, *self.weights.shape[1:]) * directions.unsqueeze(1)).sum(2)
@@ -63,9 +66,11 @@ class Prior(nn.Module):
         return values
 
     def shrink(self, values: Tensor, tolerance: float, batches: int) -> None:
-        """Take what :meth:`condition` returned. After so many batches, scale down if each left more than a tolerance.
+        """Record the values that :meth:`condition` returned, and scale the functions down if those stay large.
 
-        A discovery leaves much for a few batches, and more features than the conditioning can follow leave much in all.
+        The check is made every ``batches`` calls, and applies only if every one of those batches exceeded ``tolerance``. A
+        discovery leaves large values for just a few batches. Large values in all of them mean that there are more features
+        than the conditioning can keep up with.
         """
         self._remainders.append(values.abs().median())
         if len(self._remainders) == batches:

@@ -22,18 +22,19 @@ from sb3_coherent_lktd.common.choices import choice_sizes
 
 
 class Following(NamedTuple):
-    """The member that each row of a batch follows, and the size of the Gumbel noise on its values."""
+    """The member that each row of a batch follows, and the scale of the Gumbel noise that is added to its Q-values."""
 
     members: Tensor
     dither: float = 0.0
 
 
-#: It reaches the network past ``predict`` and ``_predict``, so that users' overrides of those keep SB3's signatures.
+#: The members that are acting. This is a context variable, and not an argument, so that users' overrides of ``predict`` and
+#: ``_predict`` can keep SB3's signatures.
 followed: contextvars.ContextVar[Following | None] = contextvars.ContextVar("followed", default=None)
 
 
 class EnsembleQNetwork(Members, QNetwork):
-    """A call gives the members' mean output for each option, in the units of the rewards."""
+    """An ensemble of Q-networks. A call returns the members' mean output for each option, in the units of the rewards."""
 
     q_net: Perceptrons  # type: ignore[assignment]
     encoding: OneOutput
@@ -54,10 +55,10 @@ class EnsembleQNetwork(Members, QNetwork):
         has_frozen = config.frozen_features and self.trains_extractor()
         frozen = FrozenFeatures(observation_space, config.frozen_features) if has_frozen else None
         self._build_members(encoding, self.net_arch, self.activation_fn, settings, config, frozen)
-        if self.trains_extractor():  # The gaps between the actions will count more, so they start smaller.
+        if self.trains_extractor():  # The action gaps will get more weight in the gradient, so they start smaller.
             last = self.q_net.layers()[-1][0].detach()
             last.copy_(scale_gaps(last.mT, 1 / config.max_gap_factor).mT)
-        #: A model of a log's behaviour, which only a model that has been given a log has
+        #: A model of a dataset's behaviour policy. It is ``None`` until the model is given a dataset.
         self.behaviour: BehaviourModel | None = None
         self.register_load_state_dict_pre_hook(migrations.update_q_network_state)
         self.register_load_state_dict_pre_hook(_expect_behaviour)
@@ -70,25 +71,28 @@ class EnsembleQNetwork(Members, QNetwork):
 
     @property
     def is_advising(self) -> bool:
-        """Whether the safe policy from a log chooses the actions, in place of the Q-values."""
+        """Whether the safe policy from a dataset chooses the actions, in place of the Q-values."""
         return self.behaviour is not None and self.behaviour.is_advising
 
     def member_values(self, obs: PyTorchObs) -> Tensor:
-        """Return (members, n, options), in the units of the rewards."""
+        """Return each member's values, (members, n, options), in the units of the rewards."""
         return self.as_values(self.outputs(self.inputs(obs)))
 
     def samples(self, obs: PyTorchObs, masks: Tensor | None = None) -> Tensor:
-        """Return each member's Q-value of the best action that has an option, among those that (n, options) masks allow."""
+        """Return, for each member and option, the Q-value of the best action that includes the option.
+
+        The other dimensions of that action are chosen among those that the (n, options) masks allow.
+        """
         values = self.member_values(obs)
         scores = values.mean(0)
         return self.encoding.alternatives(values, scores if masks is None else scores.masked_fill(~masks, -th.inf))
 
     def forward(self, obs: PyTorchObs, as_advice: bool = False) -> Tensor:
-        """:param as_advice: Whether to return the safe policy's scores. They pass through here so that masks hold."""
+        """:param as_advice: Whether to return the safe policy's scores. They go through ``forward`` so that masks apply."""
         if as_advice:
             return self.ensure_behaviour().advice(self.learned_inputs(obs))[0]
         if (choice := followed.get()) is None:
-            return self.as_values(self.q_net(self.learned_inputs(obs)).mean(0))  # The priors cancel.
+            return self.as_values(self.q_net(self.learned_inputs(obs)).mean(0))  # The prior functions sum to 0.
         values = self.member_values(obs)
         values = values.gather(0, choice.members.view(1, -1, 1).expand(1, *values.shape[1:]))[0]
         return values.sub(th.empty_like(values).exponential_().log_(), alpha=choice.dither) if choice.dither else values
@@ -97,7 +101,7 @@ class EnsembleQNetwork(Members, QNetwork):
         return self.encoding.best(self(observation, self.is_advising)).reshape(-1, *self.action_space.shape)
 
     def plain_arguments(self) -> dict[str, Any]:
-        """Return the ``policy_kwargs`` of the one stock MLP that is the mean of the members, or else the safe policy."""
+        """Return the ``policy_kwargs`` of a stock MLP that can hold the members' mean, or the safe policy if that acts."""
         if self.is_advising:
             return {"net_arch": [*HIDDEN], "activation_fn": self.ensure_behaviour().advice.plain_activation()}
         members = self.settings.n_chains
@@ -108,7 +112,7 @@ class EnsembleQNetwork(Members, QNetwork):
 
     @th.no_grad()
     def copy_into(self, plain: QNetwork) -> None:
-        """Set the weights of a stock network with :meth:`plain_arguments`."""
+        """Copy the weights into a stock network that was built with :meth:`plain_arguments`."""
         plain.features_extractor.load_state_dict(self.features_extractor.state_dict())
         if self.is_advising:
             first, *others = self.ensure_behaviour().advice.layers()
@@ -128,5 +132,5 @@ class EnsembleQNetwork(Members, QNetwork):
 
 
 def _expect_behaviour(network: EnsembleQNetwork, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Give a network a model of the behaviour if, and only if, the state that it is about to load has one."""
+    """Before a state dict is loaded, create or remove the network's behaviour model to match it."""
     network.behaviour = network.ensure_behaviour() if f"{prefix}behaviour.logits.weight0" in state else None

@@ -1,4 +1,4 @@
-"""An actor that learns from a log, and keeps to the actions that the log can speak of."""
+"""The safe policy for continuous actions, which improves on a dataset's behaviour only within the data's support."""
 
 import math
 from collections.abc import Iterator
@@ -13,37 +13,39 @@ from sb3_coherent_lktd.agents.heads import Head
 from sb3_coherent_lktd.agents.members import Members, spread
 from sb3_coherent_lktd.agents.perceptrons import Perceptrons
 
-#: The lengths of the steps of a search for better actions, as shares of how far it may go
+#: The lengths of the successive steps in the search for better actions, as shares of the search radius
 _STEPS = 0.5, 0.5, 0.25, 0.25, 0.12
-#: An option counts as tried in a state where the log takes it at least this often.
+#: An option counts as tried in a state if the behaviour model gives it more than this probability there.
 _LEAST_CHANCE = 0.03
 _TINY = 1e-9
 
 
 @th.no_grad()
 def scatter(clone: Perceptrons, head: Head, states: Tensor, actions: Tensor) -> Tensor:
-    """Return (numbers,): the standard deviation of the logged numbers around a clone's, on rows that it has not seen."""
+    """Return the (numbers,) standard deviations of the logged actions around the behaviour clone's, on its held-out rows."""
     numbers, chosen = head.split(actions[:: cloning.HELD_OUT])
     return (head.before_tanh(clone(states[:: cloning.HELD_OUT])[0], chosen).tanh() - numbers).square().mean(0).sqrt()
 
 
 def variety(stds: Tensor) -> float:
-    """Return 1 for a log of uniformly random actions, and nearly 0 for a controller's with a little noise.
+    """Return the variety of a dataset's actions: 1 if they are uniformly random, and near 0 for a slightly noisy controller.
 
-    The first has rows wherever a policy can go, and supports policy iteration. With the second, each round of improvement
-    leads further from the logged states, where the critic is confidently wrong. It supports only one small step.
+    A random dataset has rows wherever a policy can go, and supports policy iteration. With a controller's dataset, each round
+    of improvement leads further from the logged states, to where the critic is confidently wrong. So it supports only one
+    small step of policy improvement.
     """
     return min(3 * stds.square().mean().item(), 1.0) ** 2
 
 
 @th.no_grad()
 def safe_actions(critic: Members, head: Head, states: Tensor, outputs: Tensor, stds: Tensor, config: DDPGConfig) -> Tensor:
-    """Climb the critic from the usual actions, within the logged ones' scatter, for as long as the gain is clear.
+    """Return improved actions, found by gradient ascent on the critic from the behaviour policy's usual actions.
 
-    So a log with no variety gives its own controller back, and a random one leaves the actor free. Each option that the log
-    sometimes takes in a state is a further start, with its own usual numbers.
+    The search stays within the spread of the logged actions, and accepts a step only if it raises the lower bound on the
+    advantage. So a dataset with no variety gives its own controller back, and a random one leaves the actor free. The search
+    is repeated from each option that the behaviour sometimes takes in a state, with that option's usual continuous actions.
 
-    :param outputs: Those of the clone of the log's behaviour.
+    :param outputs: The outputs of the behaviour clone at ``states``.
     """
 
     def values(actions: Tensor) -> Tensor:
@@ -74,7 +76,10 @@ def safe_actions(critic: Members, head: Head, states: Tensor, outputs: Tensor, s
 
 
 def _starts(head: Head, outputs: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield the usual choices, and those with one option changed, each with the rows at which the log has tried it."""
+    """Yield the starts of the search: the usual discrete actions, and then those with one option changed.
+
+    Each comes with a mask of the rows at which the behaviour policy has tried it.
+    """
     scores = head.scores(outputs)
     yield head.best(scores), th.ones(len(outputs), dtype=th.bool, device=outputs.device)
     chances = [column for part in scores.split(head.sizes, 1) for column in part.softmax(1).T]

@@ -1,4 +1,4 @@
-"""Let SB3's training loop take the action spaces that have a codec."""
+"""Let SB3's training loop take Dict, Tuple and integer Box action spaces, through an ``ActionCodec``."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from sb3_coherent_lktd.common.masks import redraw_forbidden
 
 
 class AnyActions(OffPolicyAlgorithm):
-    """It comes after the SB3 algorithm in a class's bases, and lifts that one's limit on the kind of action space."""
+    """Lifts an SB3 algorithm's limit on the kind of action space. List it after that algorithm in a class's bases."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs["supported_action_spaces"] = None
@@ -46,14 +46,17 @@ class StructuredActions(MaskedAlgorithm):
         return codec.decode(flat), flat
 
     def _with_noise(self, flat: np.ndarray, action_noise: ActionNoise | None) -> np.ndarray:
-        """Add a user's noise to the numbers of some flat actions."""
+        """Add the user's ``action_noise`` to the continuous components of flat actions."""
         if action_noise is not None and isinstance(self.policy.action_space, spaces.Box):
             places: Any = self.policy.codec.number_places if self.policy.codec else slice(None)
             flat[:, places] = (flat[:, places] + action_noise()).clip(-1, 1)
         return flat
 
     def _check_replay_buffer(self, buffer: ReplayBuffer) -> None:
-        """A stock algorithm, or a model of format 3, has cut an integer Box's scaled actions to whole numbers."""
+        """Convert a buffer's integer actions to floats, and then check it.
+
+        A stock algorithm, or a model of format 3, stores an integer Box's scaled actions truncated to whole numbers.
+        """
         if self.policy.codec and isinstance(buffer.action_space, spaces.Box) and buffer.actions.dtype.kind != "f":
             buffer.actions, buffer.action_space = buffer.actions.astype(np.float32), self.policy.action_space
         super()._check_replay_buffer(buffer)

@@ -1,4 +1,4 @@
-"""Start from a controller, or from what a log has taught, and leave it only as far as the critics agree on a gain."""
+"""Start from a controller, or from a dataset's safe policy, and deviate only as far as the critics agree on a gain."""
 
 import warnings
 from collections.abc import Callable
@@ -26,13 +26,16 @@ SelfTakeover = TypeVar("SelfTakeover", bound="Takeover")
 
 
 class Takeover(StructuredActions):
-    """It comes before the SB3 algorithm in an agent's bases. The agent says how it follows a teacher, and how it explores."""
+    """Lets an agent take over from a teacher. List it before the SB3 algorithm in the agent's bases.
+
+    The agent defines how it follows the teacher (``_follow``), and how it explores around that (``_perturb``).
+    """
 
     #: The controller that the model has taken over from
     teacher: Teacher | None = None
-    #: Whether the model acts near a teacher: that controller, or else the safe policy from a log
+    #: Whether the model acts near a teacher: that controller, or else the safe policy from a dataset
     is_taking_over = False
-    #: The number of updates at which that began
+    #: The number of updates that had been made when the takeover began
     _takeover_start = 0
 
     @classmethod
@@ -60,7 +63,7 @@ class Takeover(StructuredActions):
         self.is_taking_over, self._takeover_start = True, self._n_updates
 
     def _has_safe_policy(self) -> bool:
-        """Whether the model has learned from logs alone, so that its policy is the safe one."""
+        """Whether the model has learned only from datasets, so that it acts by the safe policy."""
         raise NotImplementedError
 
     def _follow(self, observations: PyTorchObs, taught: Tensor | None, masks: Tensor | None) -> Tensor:
@@ -68,7 +71,7 @@ class Takeover(StructuredActions):
         raise NotImplementedError
 
     def _perturb(self, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        """Return flat actions that explore a little around some, at the latest observations."""
+        """Return the flat actions with a little exploration added. They are for the latest observations."""
         raise NotImplementedError
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
@@ -77,9 +80,10 @@ class Takeover(StructuredActions):
         return super()._setup_learn(*args, **kwargs)
 
     def _taught(self, observations: PyTorchObs, masks: np.ndarray | None = None, raw: Any = None) -> Tensor | None:
-        """Return the controller's flat actions at a batch as the networks see it.
+        """Return the controller's flat actions, for a batch of observations in the form that the networks take.
 
-        :param raw: The same batch before ``VecNormalize``, which also clips, if that is known.
+        :param raw: The same batch before ``VecNormalize``, if it is known. ``VecNormalize`` clips, so it cannot always be
+            undone.
         """
         if self.teacher is None:
             return None
@@ -129,7 +133,7 @@ class Takeover(StructuredActions):
             self.teacher.keep_normalization(self.get_vec_normalize_env())
         try:
             cloudpickle.dumps(self.teacher)
-        except Exception as error:  # The weights matter more, and a user's function may hold anything.
+        except Exception as error:  # A user's function can fail to pickle in any way, and the weights must still be saved.
             warnings.warn(
                 f"The model is saved without its controller, which cannot be pickled: {error!r}. Once loaded it acts by its "
                 "networks alone.",

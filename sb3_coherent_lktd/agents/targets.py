@@ -17,11 +17,14 @@ from sb3_coherent_lktd.agents.members import Members, at, own, spread
 
 class Rule(Protocol):
     def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
-        """Return each member's value of its own (members, m) rows of (n, features) next states."""
+        """Return each member's values of the (n, features) next states, at its own (members, m) rows."""
 
 
 def td_targets(rule: Rule, critic: Members, batch: Encoded, rows: Tensor, bounds: tuple[float, float]) -> Tensor:
-    """Return the targets of (members, m) rows, within some bounds. The members take a batch's outcomes in turn."""
+    """Return the TD targets of (members, m) rows, clipped to ``bounds``.
+
+    If the batch has several outcomes, one for each n of the n-step returns, they are assigned to the members in rotation.
+    """
     size = len(batch.states)
     if len(batch.rewards) > size:
         rows = rows + th.arange(0, size * len(rows), size, device=rows.device).remainder_(len(batch.rewards)).unsqueeze(1)
@@ -37,15 +40,15 @@ def _own_outputs(critic: Members, inputs: Tensor, rows: Tensor) -> Tensor:
 class Greedy:
     """Each member takes the best action by its own values.
 
-    With many features, noise and what is left of the priors raise every maximum, and that would add up over the horizon to
-    values that no policy can earn. So a next state's optimism counts only beyond the batch's mean optimism, which is measured
-    as in double Q-learning: against the member's value, without its prior, of the action that another member prefers.
+    With many features, noise and the remainder of the prior functions bias every maximum upwards. That optimism would add up
+    over the horizon to values that no policy can earn, so its mean over the batch is subtracted. It is measured as in double
+    Q-learning: the maximum, minus the member's value (without its prior function) of the action that another member prefers.
     """
 
     encoding: OneOutput
     #: (n, options), true for those that are allowed
     masks: np.ndarray | None
-    #: The share of that mean which is taken off
+    #: The share of the mean optimism that is subtracted
     centring: float = field(default=0.0, kw_only=True)
 
     def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
@@ -66,30 +69,34 @@ class Greedy:
 
 @dataclass
 class Cautious(Greedy):
-    """With no new data a wrong guess is never corrected, so the choice avoids actions that are disputed or rare."""
+    """The offline rule: the target's action is chosen with a penalty on actions that are rare, or on which members disagree.
+
+    With no new data, an overestimate of such an action would never be corrected.
+    """
 
     behaviour: BehaviourModel
-    #: The share of the uncertainty about a rare action that it loses
+    #: The weight of ``BehaviourModel.uncertainty`` in the penalty
     caution: float
 
     def next_values(self, critic: Members, states: Tensor, rows: Tensor) -> Tensor:
         learned = critic.q_net(states)
         values = learned.add(critic.prior(states), alpha=critic.prior_size)
         mean = values.mean(0)
-        # Outputs of different dimensions may be off by amounts that cancel, so only the spread of whole Q-values counts.
+        # The outputs for different action dimensions can have offsets that cancel in Q, so use the spread of whole Q-values.
         penalty = spread(self.encoding.alternatives(values, mean)).mul_(self.encoding.dimensions)
         if self.caution:
             penalty.add_(self.behaviour.uncertainty(states, values), alpha=self.caution)
-        # A member's own choice overestimates, and that of the mean underestimates. A mix has a spread that covers both.
+        # Choosing the action by a member's own values overestimates, and choosing it by the members' mean underestimates. Half
+        # of the members do each, so that their spread covers both errors.
         learned[1::2] = mean
         return self.encoding.value(own(values, rows), self._best(own(learned - penalty, rows), rows))
 
 
 @dataclass
 class ActorPolicy:
-    """The values are those of an actor, with noise on its actions."""
+    """The next state's value is that of an actor's action, with noise added as in TD3's target policy smoothing."""
 
-    #: From (n, features) and their masks to (n, dimensions) in [-1, 1]
+    #: Maps (n, features) states and their masks to (n, dimensions) actions in [-1, 1].
     actor: Callable[[Tensor, Tensor | None], Tensor]
     head: Head
     noise: float

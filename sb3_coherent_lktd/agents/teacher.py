@@ -1,4 +1,4 @@
-"""A user's controller, as something that answers batches and can be saved."""
+"""A wrapper that lets a user's controller be queried in batches, and saved with the model."""
 
 import inspect
 import io
@@ -18,9 +18,13 @@ from sb3_coherent_lktd.offline.queries import in_space
 
 
 class Teacher:
-    """:param controller: A function of one observation, anything with such a ``predict``, or anything with SB3's."""
+    """The controller that a model takes over from.
 
-    #: Whether SB3 has transposed the environment's images, which the controller knows as they were
+    :param controller: A function of one observation, an object whose ``predict`` is such a function, or a model with SB3's
+        ``predict``.
+    """
+
+    #: Whether SB3 has transposed the environment's images, so that they must be transposed back for the controller
     channels_last = False
     #: Why the controller could not be loaded, if it could not
     _failure: str | None = None
@@ -41,11 +45,11 @@ class Teacher:
             self._normalizers[name] = pickle.loads(self._pickled[name])
 
     def keep_normalization(self, normalizer: VecNormalize | None) -> None:
-        """Remember how the student's observations are normalized, for when it is loaded with no environment."""
+        """Store the ``VecNormalize`` of the student (the learning model), for when that is loaded with no environment."""
         self._keep("student's", normalizer)
 
     def unnormalized(self, observations: Any, normalizer: VecNormalize | None) -> Any:
-        """Undo the student's normalization. What rounding has moved from a whole number, such as a flag, is put back."""
+        """Undo the student's normalization. A value within rounding error of an integer, such as a flag, is rounded."""
         if (normalizer := normalizer or self._normalizers["student's"]) is None:
             return observations
 
@@ -57,7 +61,10 @@ class Teacher:
         return replay.each(restored, normalizer.unnormalize_obs(observations), normalizer.unnormalize_obs(shifted))
 
     def actions(self, observations: Any, observation_space: Any, action_space: spaces.Space, masks: np.ndarray | None) -> Any:
-        """Return the columns of a batch's actions. Numbers are clipped to their bounds, as an actuator would."""
+        """Return the controller's actions for a batch, as an ``ActionCodec``'s columns.
+
+        Continuous actions are clipped to their bounds, as an actuator would clip them.
+        """
         if self._failure:
             raise ValueError(
                 f"This model acts through a controller that could not be loaded: {self._failure}. Make its module importable "
@@ -85,7 +92,7 @@ class Teacher:
         return observations.transpose(0, 2, 3, 1) if self.channels_last and is_image_space(space) else observations
 
     def __getstate__(self) -> dict[str, Any]:
-        """An SB3 model is kept as its own ``save`` writes it, without its environment and its data."""
+        """Pickle the controller. An SB3 model is stored by its own ``save``, without its environment and its data."""
         state = vars(self) | {"controller": None, "_normalizers": None}
         if self._failure:
             return state
@@ -100,7 +107,7 @@ class Teacher:
         try:
             found, file = pickle.loads(state["_saved"][0]), state["_saved"][1]
             self.controller = found if file is None else found.load(io.BytesIO(file), device="cpu", seed=None)
-        except (ImportError, AttributeError) as error:  # The weights still open, and a later save keeps the controller.
+        except (ImportError, AttributeError) as error:  # The weights still load, and a later save keeps the controller.
             self._failure = repr(error)
 
 

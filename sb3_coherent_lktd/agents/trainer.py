@@ -1,4 +1,4 @@
-"""What an update needs to be told: the few things that differ between the agents, and between an environment and a log."""
+"""The parts of an update that differ between the two agents, and between online and offline learning."""
 
 from torch import Tensor
 
@@ -12,21 +12,21 @@ from sb3_coherent_lktd.common.replay import Batch
 
 
 class Trainer:
-    """It holds no state of its own, so a model makes a new one whenever it trains."""
+    """The hooks that ``update`` calls. A trainer has no state of its own, so a model makes a new one whenever it trains."""
 
-    #: What learns from the critics, if anything does
+    #: The actor's learner, if an actor is trained on the critics
     actor: ActorLearner | None = None
-    #: How much more the gaps between actions count for the hidden layers and the extractor than the state's value does
+    #: The weight of the action gaps, relative to the state's value, in the gradient of the hidden layers and the extractor
     gap_factor = 1.0
 
     def __init__(self, policy: LearnerPolicy, gamma: float) -> None:
         self.policy, self.critic, self.gamma = policy, policy.ensemble, gamma
         self.trains_extractor = policy.learner.moving.trains_extractor()
-        #: The share of a batch that favours new transitions
+        #: The share of a batch that is sampled with a bias to recent transitions
         self.recent_share = policy.config.recent_share
 
     def steps(self) -> list[int]:
-        """Return the numbers of steps that the members' targets span in turn, if the user gave none."""
+        """Return the values of n for the n-step targets, if the user gave none. The members take them in rotation."""
         raise NotImplementedError
 
     def share(self, batch: Batch) -> Share:
@@ -34,13 +34,13 @@ class Trainer:
         raise NotImplementedError
 
     def rule(self, batch: Batch) -> Rule:
-        """Return what gives the values of the batch's next states."""
+        """Return the rule that values the batch's next states."""
         raise NotImplementedError
 
     def gain(self, trace: Trace, directions: Tensor, errors: Tensor) -> float:
-        """Return the critics' gain before its decay, given the moving members' forward pass and its (members, m) errors."""
+        """Return the critics' step size before decay, given the trained members' forward pass and (members, m) TD errors."""
         return self.policy.config.critic_gain
 
     def condition_priors(self, batch: Encoded) -> None:
-        """Bring the priors to 0 at the actions that have been tried."""
+        """Condition the prior functions on being 0 at the batch's states and actions."""
         self.critic.prior.condition(batch.inputs, batch.directions, self.policy.config.prior_damping)

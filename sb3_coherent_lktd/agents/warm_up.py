@@ -1,4 +1,4 @@
-"""A warm-up that goes by what the replay buffer holds, and not by the count of steps, which every ``learn`` resets."""
+"""A warm-up that counts the transitions in the replay buffer, and not ``num_timesteps``, which every ``learn`` resets."""
 
 from typing import Any, TypeVar
 
@@ -11,8 +11,10 @@ SelfWarmUp = TypeVar("SelfWarmUp", bound="BufferWarmUp")
 
 
 class BufferWarmUp(CheckedOffPolicyAlgorithm):
-    """SB3's loop compares ``learning_starts`` with ``num_timesteps``. So while it runs, that attribute is the step at which
-    the buffer will hold as many transitions as the user asked for.
+    """Makes ``learning_starts`` count the transitions in the replay buffer.
+
+    SB3's loop compares ``learning_starts`` with ``num_timesteps``. So while ``learn`` runs, that attribute is set to the step
+    at which the buffer will hold as many transitions as the user asked for.
     """
 
     #: The user's own ``learning_starts``, while ``learn`` runs
@@ -38,7 +40,7 @@ class BufferWarmUp(CheckedOffPolicyAlgorithm):
             self._restore_learning_starts()
 
     def _sample_action(self, learning_starts: int, *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
-        """A model that has learned, and was loaded without its buffer, refills it with its own actions and not at random."""
+        """Skip the random warm-up if the model has learned. One loaded without its buffer refills it with its own actions."""
         return super()._sample_action(0 if self._n_updates else learning_starts, *args, **kwargs)
 
     def _values_to_save(self) -> dict[str, Any]:

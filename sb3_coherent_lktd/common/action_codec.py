@@ -1,8 +1,12 @@
-"""Between the actions of a Dict, a Tuple or an integer Box, and the one array that networks and replay buffers take.
+"""Convert between the actions of a Dict, a Tuple or an integer Box, and the one array that networks and buffers take.
 
-An action's *columns* are its numbers and its choices side by side, in the order of the space and in the task's own units.
-Its *flat* form is what a buffer holds. If there are only choices, that is each one's index. Otherwise all of it is in
-[-1, 1]: a number is scaled, and a choice has an entry for each option, which is 1 for the chosen one and -1 for the others.
+An action has continuous components, which the code calls *numbers*, and discrete components, which it calls *choices*. The
+values that a discrete component can take are its *options*. The entries of an integer Box count as numbers.
+
+An action's *columns* are its components side by side, in the order of the space and in the task's own units. Its *flat* form
+is what a replay buffer holds. If all components are discrete, that is the index of each one's option. Otherwise all of it is
+in [-1, 1]: a continuous component is scaled, and a discrete one has an entry for each option, which is 1 for the chosen option
+and -1 for the others.
 """
 
 import functools
@@ -16,12 +20,12 @@ from gymnasium import spaces
 from sb3_coherent_lktd.common import checks, choices
 
 _ALLOWED = "a Box with finite bounds that differ, a Discrete, MultiDiscrete or MultiBinary, or a Dict or a Tuple of those"
-#: By how much of their range numbers may be rounded past their bounds
+#: How far a continuous action may lie outside its bounds, as a share of its range, to allow for rounding
 _ROUNDING = 1e-4
 
 
 def codec_for(space: spaces.Space) -> "ActionCodec | None":
-    """Return ``None`` for a space that is flat already."""
+    """Return the codec of an action space, or ``None`` if the space is flat already."""
     is_whole = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind != "f"
     return ActionCodec(space) if is_whole or isinstance(space, spaces.Dict | spaces.Tuple) else None
 
@@ -31,7 +35,7 @@ def flat_space(space: spaces.Space) -> spaces.Space:
 
 
 def option_counts(space: spaces.Space) -> list[int]:
-    """Return the options of each choice in any action space. Action masks have them side by side."""
+    """Return the number of options of each discrete component of any action space. Action masks concatenate these options."""
     if codec := codec_for(space):
         return codec.sizes
     return [] if isinstance(space, spaces.Box) else choices.choice_sizes(space)
@@ -46,7 +50,7 @@ def _leaves(space: spaces.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[t
 
 
 def _limits(space: Any) -> np.ndarray:
-    """Return (columns, 4): the least and the greatest value, whether it is a choice, and whether it is whole."""
+    """Return (columns, 4): each column's minimum and maximum, whether it is discrete, and whether it holds integers."""
     parts: tuple[Any, ...]
     if isinstance(space, spaces.Box) and space.is_bounded() and (space.low < space.high).all():
         parts = space.low, space.high, False, np.dtype(space.dtype).kind != "f"
@@ -69,10 +73,10 @@ class ActionCodec:
         self.low, self.high, is_choice, is_whole = np.concatenate(limits).T
         self.is_choice, self.is_whole = is_choice > 0, is_whole > 0
         widths = np.where(self.is_choice, self.high - self.low + 1, 1).astype(int)
-        #: The options of each choice
+        #: The number of options of each discrete component
         self.sizes: list[int] = widths[self.is_choice].tolist()
         self.has_numbers = not self.is_choice.all()
-        #: Where the numbers and the options lie in a flat action that has both
+        #: The indices of the continuous components and of the options, in a flat action that has both
         self.number_places, self.option_places = (np.flatnonzero(np.repeat(self.is_choice == it, widths)) for it in (0, 1))
         self._starts = widths.cumsum() - widths
 
@@ -83,7 +87,7 @@ class ActionCodec:
         return spaces.MultiDiscrete(self.sizes) if len(self.sizes) > 1 else spaces.Discrete(self.sizes[0])
 
     def encode(self, actions: Any, name: str = "actions") -> np.ndarray:
-        """From what :meth:`read` takes to (n, flat)."""
+        """Convert actions, in any form that :meth:`read` takes, to (n, flat)."""
         columns = self.read(actions, name)[0]
         offsets = columns - self.low
         if not self.has_numbers:
@@ -95,7 +99,7 @@ class ActionCodec:
         return flat
 
     def columns(self, flat: np.ndarray) -> np.ndarray:
-        """From (n, flat) to (n, columns)."""
+        """Convert (n, flat) to (n, columns)."""
         flat = np.reshape(flat, (len(flat), -1))
         if not self.has_numbers:
             return flat + self.low
@@ -105,11 +109,11 @@ class ActionCodec:
         return np.where(self.is_whole, columns.round(), columns).clip(self.low, self.high)
 
     def chosen(self, flat: np.ndarray) -> np.ndarray:
-        """From (n, flat) to the (n, choices) indices of the options."""
+        """Return the index of each discrete component's chosen option, (n, choices), for (n, flat) actions."""
         return (self.columns(flat) - self.low)[:, self.is_choice].astype(np.int64)
 
     def decode(self, flat: np.ndarray, is_batch: bool = True) -> Any:
-        """Return the task's own actions. A batch of Dicts or Tuples is an array of objects, as a ``VecEnv`` can take it."""
+        """Convert flat actions to the task's own. A batch of Dicts or Tuples is an object array, which a ``VecEnv`` takes."""
         columns = self.columns(flat if is_batch else np.asarray(flat)[None])
         parts = [
             columns[:, span].reshape(-1, *leaf.shape).astype(leaf.dtype)
@@ -123,10 +127,10 @@ class ActionCodec:
         return actions if is_batch else actions[0]
 
     def read(self, actions: Any, name: str = "actions", clip: bool = False) -> tuple[np.ndarray, bool]:
-        """Return (n, columns), and whether a batch was given. What is not in the space is refused.
+        """Return (n, columns), and whether a batch was given. An action outside the space raises a ``ValueError``.
 
         :param actions: One action, a list of them, a dict or a tuple with an array for each part, or their columns.
-        :param clip: Whether numbers past their bounds are moved to them.
+        :param clip: Whether to clip continuous components to their bounds first.
         """
         try:
             columns, is_batch = self._read(actions)

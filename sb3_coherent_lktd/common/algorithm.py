@@ -19,7 +19,7 @@ SelfChecked = TypeVar("SelfChecked", bound="CheckedAlgorithm")
 
 
 class CheckedAlgorithm(BaseAlgorithm):
-    """It comes before the SB3 algorithm in a class's bases.
+    """The base of every algorithm here. List it before the SB3 algorithm in a class's bases.
 
     A subclass's constructor sets ``settings``, and the class has a ``View`` for each of their fields.
     """
@@ -42,7 +42,10 @@ class CheckedAlgorithm(BaseAlgorithm):
         super()._setup_model()  # type: ignore[safe-super]
 
     def _read_settings(self) -> None:
-        """Move into ``settings`` what SB3's ``load`` has left in ``__dict__``. Extend it with checks that precede building."""
+        """Move the values that SB3's ``load`` left in ``__dict__`` into ``settings``.
+
+        Subclasses extend this with any checks that must run before the model is built.
+        """
         self.settings.update({name: vars(self).pop(name) for name in self.settings.readers() if name in vars(self)})
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
@@ -74,13 +77,14 @@ class CheckedAlgorithm(BaseAlgorithm):
         return super().predict(observation, *args, **kwargs)
 
     def _encoded(self, observation: Any) -> Any:
-        """Return an observation as the policy takes it, if the user may give it in another form."""
+        """Convert an observation to the form that the policy takes. Subclasses that accept other forms override this."""
         return observation
 
     def _check_step(self, observations: Any, rewards: np.ndarray | float = 0.0, infos: Iterable[dict[str, Any]] = ()) -> None:
-        """Take what the environments return, at every step, and raise if any of it is not finite.
+        """Raise if an observation or a reward of one environment step is not finite.
 
-        ``VecNormalize`` then gets back the statistics of the last good step, and the next ``learn`` starts with a reset.
+        Before raising, it restores ``VecNormalize``'s statistics from the last good step, and makes the next ``learn`` start
+        with a reset.
         """
         try:
             checks.check_finite("observation", observations)
@@ -96,7 +100,7 @@ class CheckedAlgorithm(BaseAlgorithm):
         self._keep_statistics()
 
     def _keep_statistics(self) -> None:
-        """An update replaces the arrays and does not write to them, so they need no copy."""
+        """Remember ``VecNormalize``'s statistics. It replaces its arrays instead of writing to them, so no copy is needed."""
         self._good_statistics: list[tuple[Any, tuple[np.ndarray, np.ndarray, float]]] = []
         if (normalizer := self._vec_normalize_env) is not None:
             observed = vars(normalizer).get("obs_rms", {})
@@ -107,18 +111,22 @@ class CheckedAlgorithm(BaseAlgorithm):
         return [*super()._excluded_save_params(), "settings", "_saved_header", "_good_statistics", "_is_learning"]
 
     def _values_to_save(self) -> dict[str, Any]:
-        """What is saved beside the attributes, or in their place. Each setting has its own name, for ``custom_objects``."""
+        """Return values to save in addition to the attributes, or in their place.
+
+        Each setting is saved under its own name, so that ``custom_objects`` can override it.
+        """
         return dict(vars(self.settings))
 
     def _attachments(self) -> dict[str, Callable[[bool], Any]]:
-        """Return what gives the state of each further file of the zip, by the name that ``exclude`` knows it by.
+        """Return a function for each extra file in the model's zip, keyed by the name that ``exclude`` and ``include`` use.
 
-        Each is told whether the user has named it in ``include``, and so is willing to wait for it.
+        Each function returns the state to save. Its argument says whether the user named it in ``include``, and so is willing
+        to wait for a slow computation.
         """
         return {}
 
     def _load_attachments(self, path: saving.ModelPath) -> None:
-        """Read those files."""
+        """Load the extra files that ``_attachments`` describes."""
 
     def save(self, path: saving.ModelPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save the model, as in SB3. If that fails, an earlier file at ``path`` is kept."""

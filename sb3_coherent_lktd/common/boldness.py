@@ -1,7 +1,8 @@
-"""Explore boldly only where the rewards give a policy nothing to learn from yet.
+"""Decide which episodes are *bold*, with large and temporally correlated noise, and which are *calm*, with ordinary noise.
 
-Large, lasting noise finds a distant reward, but it topples whatever has to balance. So episodes are calm, and one that
-brings no signal is followed by a bold one. The choice rests on the past alone, so the likelihood can condition on it.
+Bold noise finds a distant reward, but it ruins tasks that need fine control, such as balancing. So episodes are calm by
+default, and a bold one follows an episode whose rewards gave the policy nothing to learn from. The decision depends only on
+the past, so the likelihood of the actions can condition on it.
 """
 
 from typing import Any
@@ -10,19 +11,20 @@ import numpy as np
 
 from sb3_coherent_lktd.common.reward_signal import SignalDetector
 
-#: The ``beta`` of a bold episode
+#: The ``beta`` of a bold episode, whose noise thus stays correlated for about 50 steps
 BOLD_BETA = 0.02
-#: An episode is judged after this many steps if it has not ended, and not at all if it is too short for noise to last.
+#: An episode's rewards are tested for a signal when it ends, or after ``LONGEST`` steps. One with fewer than ``SHORTEST``
+#: steps is not tested, since it is too short for temporal correlation to matter.
 LONGEST, SHORTEST = 1000, 10
 
 
 def bold_betas(bold: np.ndarray, beta: float) -> np.ndarray:
-    """Return each step's ``beta``, given that of the calm ones."""
+    """Return the ``beta`` of each step, given which steps are bold and the ``beta`` of calm ones."""
     return np.where(bold, min(beta, BOLD_BETA), beta)
 
 
 class Boldness:
-    """Follows the episodes of several environments, and says which are bold.
+    """Tracks the episodes of several environments, and says which are bold.
 
     :param most_in_a_row: How many bold episodes may follow one another. A calm one then follows, so that a signal which
         only calm episodes can find is not missed.
@@ -36,7 +38,10 @@ class Boldness:
         self._detectors = [SignalDetector() for _ in range(n_envs)]
 
     def restarts(self, episode_starts: np.ndarray) -> np.ndarray:
-        """Begin a step. Return where a new chain has to start: with an episode, and with a change between calm and bold."""
+        """Return where the noise process must restart: at a new episode, and at a switch between calm and bold.
+
+        Call it before each step.
+        """
         for env in episode_starts.nonzero()[0]:
             self._episodes[env].clear()
         restarts = np.logical_or(self._switched, episode_starts)
@@ -44,7 +49,7 @@ class Boldness:
         return restarts
 
     def record(self, actions: np.ndarray, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
-        """End a step."""
+        """Record a step. Where it completes an episode, decide whether the next one is bold."""
         for env, step in enumerate(zip(rewards.tolist(), actions.reshape(len(rewards), -1).tolist(), strict=True)):
             episode = self._episodes[env]
             episode.append(step)

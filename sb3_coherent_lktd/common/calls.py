@@ -1,4 +1,4 @@
-"""Ways to watch or alter the calls of a network that leave it as it is for every other thread."""
+"""Helpers that observe or alter a network's calls in one thread, without affecting other threads."""
 
 import contextlib
 import contextvars
@@ -16,7 +16,7 @@ _MODE_LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def hooked(modules: Iterable[nn.Module], hook: Callable[..., Any], prepend: bool = False) -> Iterator[None]:
-    """Give some modules a forward hook for this thread's calls."""
+    """Temporarily give some modules a forward hook that runs only for this thread's calls."""
     thread = threading.get_ident()
 
     def ours(*args: Any) -> Any:
@@ -34,7 +34,7 @@ def hooked(modules: Iterable[nn.Module], hook: Callable[..., Any], prepend: bool
 
 @contextlib.contextmanager
 def holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    """Give a context variable a value for a while."""
+    """Temporarily set a context variable."""
     token = variable.set(value)
     try:
         yield
@@ -44,7 +44,7 @@ def holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]
 
 @contextlib.contextmanager
 def keeping_grad_mode() -> Iterator[None]:
-    """Leave autograd as it was found. Ctrl-C can strike while one of torch's own contexts is switching it."""
+    """Restore autograd's mode on exit. Ctrl-C can interrupt one of torch's own contexts while it is switching the mode."""
     enabled = th.is_grad_enabled()
     with th.inference_mode(th.is_inference_mode_enabled()), th.set_grad_enabled(enabled):
         yield
@@ -52,7 +52,7 @@ def keeping_grad_mode() -> Iterator[None]:
 
 @contextlib.contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
-    """Put a network in evaluation mode for a while. Other threads that do so wait."""
+    """Temporarily put a network in evaluation mode. Other threads that call this wait for their turn."""
     with _MODE_LOCK:
         training = [module for module in network.modules() if module.training]
         try:
@@ -65,7 +65,7 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 
 
 def keeping_rng(device: th.device) -> contextlib.AbstractContextManager[None]:
-    """Leave torch's generators as they were found: that of the CPU, and that of a model's device."""
+    """Return a context that restores torch's random generators on exit: the CPU's, and that of ``device``."""
     return th.random.fork_rng([device] if device.type == "cuda" else [])
 
 
@@ -85,7 +85,10 @@ class WeakCall:
 
 
 class Substituting(TorchFunctionMode):
-    """Puts other values in the place of some tensors. ``torch.func.functional_call`` would write them into the network."""
+    """Replaces some tensors with other values in every torch call.
+
+    Unlike ``torch.func.functional_call``, it does not write the values into the network, where other threads would see them.
+    """
 
     def __init__(self, tensors: Iterable[Tensor], values: Iterable[Tensor]) -> None:
         super().__init__()

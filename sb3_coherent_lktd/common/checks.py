@@ -1,7 +1,7 @@
-"""Read arguments as users type them, and refuse bad input by name.
+"""Parse and validate arguments, with errors that name the wrong argument.
 
-YAML reads ``1e-3`` and ``None`` as strings, so a string that spells a value means that value.
-Every reader returns a plain Python object, which keeps NumPy scalars out of saved files.
+YAML reads ``1e-3`` and ``None`` as strings, so a string that spells a value is accepted as that value. Every reader returns a
+plain Python object, which keeps NumPy scalars out of saved files.
 """
 
 import difflib
@@ -160,7 +160,7 @@ def check_finite(what: str, values: Any) -> None:
 
 
 def check_observation_space(space: Any) -> None:
-    """Refuse a Tuple, on which SB3's buffers would fail with no word of the cause."""
+    """Refuse a Tuple, on which SB3's buffers would fail with an obscure error."""
     if any(isinstance(part, spaces.Tuple) for part in (space, *(space.values() if isinstance(space, spaces.Dict) else ()))):
         raise NotImplementedError(
             f"{space} is not supported as an observation space, as in SB3. Wrap the environment in "
@@ -169,7 +169,7 @@ def check_observation_space(space: Any) -> None:
 
 
 def check_observation(observation: Any) -> None:
-    """Refuse a NaN or an infinity in what ``predict`` is given. What is no array of numbers is left for SB3 to refuse."""
+    """Refuse a NaN or an infinity in an observation for ``predict``. Input that is not numeric is left for SB3 to refuse."""
     for part in observation.values() if isinstance(observation, dict) else [observation]:
         array = np.asarray(() if isinstance(part, tuple) and any(isinstance(item, dict) for item in part) else part)
         if array.dtype.kind == "f" and not _all_finite(array):

@@ -1,7 +1,7 @@
-"""Discrete, MultiDiscrete and MultiBinary actions, as one choice for each dimension.
+"""Treat Discrete, MultiDiscrete and MultiBinary actions alike: each dimension chooses one of its *options*.
 
-Anything with an entry for each option, such as Q-values and masks, has those of all dimensions side by side on its last
-axis, as in sb3-contrib. So its size is the sum of the dimensions' sizes.
+An array with an entry for each option, such as Q-values or masks, concatenates the options of all dimensions on its last axis,
+as in sb3-contrib. So its size is the sum of the dimensions' sizes.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ CHOICE_SPACES = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
 def choice_sizes(space: spaces.Space) -> list[int]:
-    """Return the number of options in each dimension, and refuse a space that is not made of choices."""
+    """Return the number of options in each dimension, and refuse any other kind of action space."""
     if not isinstance(space, CHOICE_SPACES) or len(space.shape or ()) > 1 or np.any(getattr(space, "start", 0)):
         allowed = (
             "Discrete, or a flat MultiDiscrete or MultiBinary, and start at 0. CoherentDDPG takes a space with a Box in it"
@@ -25,10 +25,10 @@ def choice_sizes(space: spaces.Space) -> list[int]:
 
 
 def spans(sizes: list[int]) -> list[slice]:
-    """Return where each dimension's options lie."""
+    """Return the slice that each dimension's options take up on the concatenated axis."""
     return [slice(stop - size, stop) for size, stop in zip(sizes, np.cumsum(sizes).tolist(), strict=True)]
 
 
 def allows(masks: np.ndarray, sizes: list[int]) -> np.ndarray:
-    """From (..., options) to (...): whether each dimension has an option that is allowed."""
+    """Return whether (..., options) masks allow at least one option in every dimension, with the shape (...)."""
     return np.logical_and.reduce([masks[..., span].any(-1) for span in spans(sizes)])

@@ -16,7 +16,7 @@ Prediction = tuple[np.ndarray, tuple[np.ndarray, ...] | None]
 
 
 class CheckedDQN(MaskedAlgorithm, DQN):
-    """Action masks, one ε coin for each observation, and a way back to the stock class."""
+    """Adds to DQN action masks, a separate ε-greedy draw for each observation, and conversion to a stock DQN."""
 
     action_space: spaces.Discrete
 
@@ -47,7 +47,7 @@ class CheckedDQN(MaskedAlgorithm, DQN):
             return self._predict_without_epsilon(*arguments)
 
     def _with_epsilon(self, actions: np.ndarray, epsilon: float, masks: np.ndarray | None) -> np.ndarray:
-        """Replace some actions by random ones, and then any that are forbidden."""
+        """Replace each action by a random one with probability ``epsilon``, and then redraw any that the masks forbid."""
         space = self.policy.action_space
         if epsilon:
             actions = np.array(actions)
@@ -67,7 +67,7 @@ class CheckedDQN(MaskedAlgorithm, DQN):
         return actions, actions
 
     def _stock_model(self, **changes: Any) -> DQN:
-        """Return an untrained DQN for the same task, with this model's extractor and DQN's own way to learn."""
+        """Return an untrained stock DQN for the same task, with this model's architecture and DQN's default optimizer."""
         policy = next(stock for stock in (CnnPolicy, MultiInputPolicy, DQNPolicy) if isinstance(self.policy, stock))
         kept = "net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs", "normalize_images"
         arguments = {name: getattr(self.policy, name) for name in kept} | changes

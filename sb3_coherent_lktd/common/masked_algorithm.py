@@ -14,7 +14,7 @@ from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
 
 
 class MaskedAlgorithm(CheckedOffPolicyAlgorithm):
-    #: Whether the action has choices, and the environment has `action_masks()`
+    #: Whether the action has a discrete component, and the environment has `action_masks()`
     _has_masks = False
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
@@ -46,6 +46,7 @@ class MaskedAlgorithm(CheckedOffPolicyAlgorithm):
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         if (stored := replay.next_masks(replay_buffer, 0 if masks is None else masks.shape[1])) is not None:
             stored[row] = True if masks is None else masks
-            # After an episode the environment has been reset, so the mask where a time limit struck is unknown.
+            # At the end of an episode the environment has already been reset, so the next state's mask is not available. After
+            # a time limit it is stored as unknown (all false). After a termination it does not matter.
             for index in np.flatnonzero(dones) if masks is not None else ():
                 stored[row, index] = not infos[index].get("TimeLimit.truncated", False)

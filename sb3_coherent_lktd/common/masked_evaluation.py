@@ -1,4 +1,7 @@
-"""Make evaluations that know nothing of action masks obey them. They give ``predict`` an observation, and not its source."""
+"""Apply action masks in evaluation loops that know nothing of them.
+
+Such a loop passes ``predict`` only an observation, so a context variable records which environment it came from.
+"""
 
 import contextvars
 from collections.abc import Iterator
@@ -12,7 +15,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from sb3_coherent_lktd.common.calls import holding
 
-#: The observations that an evaluation is about to ask for, and their environment
+#: The observations that an evaluation is about to pass to ``predict``, and the environment that they came from
 _latest: contextvars.ContextVar[tuple[Any, VecEnv] | None] = contextvars.ContextVar("latest", default=None)
 
 
@@ -22,7 +25,10 @@ class _HoldsMasks(type):
 
 
 class _WithMasksAsData(metaclass=_HoldsMasks):
-    """An environment is an instance of this if its ``action_masks`` is no method."""
+    """An environment counts as an instance of this class if its ``action_masks`` is data, and not a method.
+
+    That lets ``env_is_wrapped``, which calls ``isinstance``, run the test inside a subprocess.
+    """
 
 
 def offers_masks(env: VecEnv) -> bool:
@@ -39,7 +45,7 @@ def current_masks(env: VecEnv) -> np.ndarray:
 
 
 class _MaskedModel:
-    """Stands for a model in an ``EvalCallback``, and passes it the masks of that callback's environment."""
+    """A proxy for the model in an ``EvalCallback``, which passes the masks of that callback's environment to ``predict``."""
 
     def __init__(self, model: Any, env: VecEnv) -> None:
         vars(self).update(_model=model, _env=env)
@@ -56,7 +62,7 @@ class _MaskedModel:
 
 
 def mask_evaluations(callback: BaseCallback) -> None:
-    """Call it once the callbacks have their model."""
+    """Make every ``EvalCallback`` within a callback obey action masks. Call it once the callbacks have their model."""
     for each in _within(callback):
         if isinstance(each, EvalCallback) and offers_masks(each.eval_env):
             each.model = _MaskedModel(each.model, each.eval_env)  # type: ignore[assignment]
@@ -71,13 +77,13 @@ def _within(callback: BaseCallback) -> Iterator[BaseCallback]:
 
 
 def masks_for(observation: Any) -> np.ndarray | None:
-    """Return the masks that go with the very object that an evaluation's environment has just returned."""
+    """Return the current masks if ``observation`` is the very object that an evaluation's environment last returned."""
     latest = _latest.get()
     return current_masks(latest[1]) if latest and latest[0] is observation else None
 
 
 class VecOfferMasks(VecEnvWrapper):
-    """Lets ``predict`` find the masks for its observations, in a loop that makes its model with no environment."""
+    """Lets ``predict`` find the masks for this environment's observations, when the model was loaded with no environment."""
 
     def reset(self) -> VecEnvObs:
         _latest.set((observations := self.venv.reset(), self))

@@ -1,4 +1,4 @@
-"""Action masks for the DQN classes, as in sb3-contrib: true marks an action that is allowed."""
+"""Action masks, as in sb3-contrib: true marks an action that is allowed."""
 
 import contextlib
 from typing import Any
@@ -12,9 +12,11 @@ from sb3_coherent_lktd.common.calls import hooked
 
 
 def read_masks(masks: Any, shape: tuple[int, ...], sizes: list[int]) -> np.ndarray:
-    """Return masks in the shape of some Q-values, (..., options). One stands for a whole batch, and each may be a board.
+    """Validate masks, and return them in the (..., options) shape of the Q-values.
 
-    :param sizes: The options in each dimension of the action.
+    A single mask is broadcast over the batch. A mask may have any shape with the right size, such as that of a game board.
+
+    :param sizes: The number of options in each dimension of the action.
     """
     array, rows = np.asarray(masks), int(np.prod(shape[:-1]))
     fits = array.size == shape[-1] or (array.shape[:1] == (rows,) and array.size == rows * shape[-1])
@@ -37,7 +39,7 @@ def masking(network: Any, masks: Any) -> contextlib.AbstractContextManager[None]
 
 
 def redraw_forbidden(actions: np.ndarray, masks: Any, space: spaces.Space) -> np.ndarray:
-    """Replace each forbidden choice by any allowed one, so that uniform draws stay uniform."""
+    """Replace each forbidden discrete action by a random allowed one, so that uniform draws stay uniform."""
     if masks is None:
         return actions
     sizes = choices.choice_sizes(space)

@@ -1,4 +1,4 @@
-"""From each released format to today's. Nothing else knows of an old format."""
+"""Convert files of each released format to the current one. No other module has to handle an old format."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ from sb3_coherent_lktd.common.returns import Moments, horizon
 
 _PACKAGE = "sb3_coherent_lktd"
 
-#: Pickles name a class by its module. For each module that is gone, today's place of each such class.
+#: Pickles refer to a class by its module. For each module that no longer exists, this gives its classes' current locations.
 _MOVED = {
     "chains.policies": {
         name: f"agents.dqn_policies:{name}"
@@ -51,14 +51,14 @@ def update_attributes(attributes: dict[str, Any], version: int | None) -> None:
     if version == 2 and "_mixes_steps" in attributes:  # A CoherentDQN
         attributes["_members"] = attributes.pop("_chains", None)
         attributes["_chooses_steps"] = attributes.pop("_mixes_steps") and attributes["_chooses_steps"]
-    if version == 3 and "_boldness" in attributes:  # A CoherentDDPG. Its weights are for features of length 1.
+    if version == 3 and "_boldness" in attributes:  # A CoherentDDPG, whose weights expect features of norm 1.
         attributes["_saved_header"] = attributes["_saved_header"] | {"config": {"state_scale": 1.0}}
         attributes["_noise"] = None
         attributes.pop("_coverage", None)
 
 
 def update_dqn_policy_state(policy: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Change, in place, the state that a policy of ``CoherentDQN`` is about to load. It has no version, so its keys tell."""
+    """Migrate, in place, the state dict that a ``CoherentDQN`` policy is about to load. Its keys reveal its format."""
     if f"{prefix}q_net.habits.logits.weight0" in state:
         progress, rewards = state[f"{prefix}learner._extra_state"].tensor_split([3])
         state[f"{prefix}learner._extra_state"] = progress
@@ -76,7 +76,10 @@ def _rename(state: dict[str, Any], old: str, new: str) -> None:
 
 
 def _rename_units(state: dict[str, Any], prefix: str) -> tuple[Any, list[Any]]:
-    """Until format 4 one module, ``units``, scaled both the features and the returns. Return what it knew of the returns."""
+    """Rename the keys of ``units``, the module that scaled both the features and the returns before format 4.
+
+    :return: The size of the returns and their moments, as that module stored them.
+    """
     size, moments = (state.pop(f"{prefix}units.{name}", None) for name in ("return_size", "_extra_state"))
     if f"{prefix}units.factor" in state:
         state[f"{prefix}units.length"] = th.ones(())
@@ -90,7 +93,11 @@ def update_actor_state(actor: Any, state: dict[str, Any], prefix: str, *_: Any) 
 
 
 def update_members_state(network: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Until format 4 an output of 0 stood for a value of 0. The last bias takes the mean return out, so the values stay."""
+    """Migrate the state dict of an ensemble.
+
+    Before format 4 an output of 0 stood for a value of 0, and not for the mean return. The mean is subtracted from the last
+    layer's bias, so that the Q-values stay the same.
+    """
     _rename_units(state, f"{prefix}frozen.")
     size, old = _rename_units(state, prefix)
     if size is None:
@@ -106,19 +113,19 @@ def update_members_state(network: Any, state: dict[str, Any], prefix: str, *_: A
 
 
 def update_q_network_state(network: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Change what only ``CoherentDQN``'s network has. Its state may have been saved alone."""
+    """Migrate the parts of a state dict that only ``CoherentDQN``'s network has. The network may have been saved alone."""
     if f"{prefix}habits.logits.weight0" in state:
         _rename(state, f"{prefix}habits.", f"{prefix}behaviour.")
-        for key, value in network.ensure_behaviour().state_dict().items():  # It goes on acting greedily, not by the advice.
+        for key, value in network.ensure_behaviour().state_dict().items():  # The model stays greedy, with no safe policy.
             state.setdefault(f"{prefix}behaviour.{key}", 0 * value if key == "_extra_state" else value)
     if network.frozen and f"{prefix}prior.weights" in state and f"{prefix}frozen.normalizer.shift" not in state:
-        network.frozen = None  # Its priors were conditioned on the learned features, and keep them.
+        network.frozen = None  # Its prior functions were conditioned on the learned features, so they keep reading those.
         for name, buffer in network.prior.named_buffers():
             buffer.resize_as_(state[f"{prefix}prior.{name}"])
 
 
 def update_optimizer_state(optimizer: th.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-    """Until format 4 a ``CoherentDQN``'s optimizer ended with parameters that it never stepped, those of the behaviour."""
+    """Drop the behaviour model's parameters, which a ``CoherentDQN``'s optimizer listed last, unused, before format 4."""
     groups = state["param_groups"]
     if len(groups) == 1 and len(groups[0]["params"]) > (count := len(optimizer.param_groups[0]["params"])):
         return state | {"param_groups": [groups[0] | {"params": [*range(count)]}]}

@@ -3,19 +3,19 @@
 import torch as th
 from torch import Tensor, nn
 
-#: An outlier lies this many times the range of its column's middle three quarters from the median.
+#: A value is an outlier if its distance from the median exceeds this many times the range of its column's middle 75%.
 _FENCE = 20
-#: The least scale of a feature, over its size. float32 has about a hundred values in such a span.
+#: The smallest scale of a feature, relative to its magnitude. float32 has only about a hundred values in such a span.
 _RESOLUTION = 1e-5
 
 
 def weight_of_newest(count: float, least: float) -> float:
-    """Return the share of the newest of some batches in a running mean that mostly reflects their last third."""
+    """Return the weight of the newest of ``count`` batches in a running mean that mostly reflects the last third of them."""
     return min(max(3 / count, least), 1.0)
 
 
 class Normalizer(nn.Module):
-    """Takes features to inputs with mean 0 and a given root mean square length."""
+    """Normalizes features to mean 0, and to a root mean square norm of ``length``."""
 
     origin: Tensor
     moments: Tensor
@@ -25,7 +25,8 @@ class Normalizer(nn.Module):
 
     def __init__(self, features: int, length: float = 1.0) -> None:
         super().__init__()
-        # The mean, variance, least and greatest value are counted from the first one seen, which spares float32 an offset.
+        # The moments (mean, variance, minimum and maximum) are measured from `origin`, the median of the first batch. A large
+        # constant offset then costs no float32 precision.
         self.register_buffer("origin", th.zeros(features))
         self.register_buffer("moments", th.zeros(4, features))
         self.register_buffer("shift", th.zeros(features))
@@ -36,15 +37,19 @@ class Normalizer(nn.Module):
         return (features - self.shift) * self.factor
 
     def folded(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the first layer that does to features what a given one does to inputs. Further inputs may follow those."""
+        """Fold the normalization into a first layer's weight and bias, so that the layer takes raw features.
+
+        The weights of any inputs that follow the features are left unchanged.
+        """
         ours, others = weight.tensor_split([len(self.factor)], -1)
         ours = ours * self.factor
         return th.cat([ours, others], -1), bias - ours @ self.shift
 
     def follow(self, features: Tensor, weight: float, pooled: bool) -> None:
-        """Mix a batch into the moments.
+        """Update the running moments with a batch, which gets the given ``weight``.
 
-        :param pooled: Whether all features share one scale. Learned ones must, as some of them all but die.
+        :param pooled: Whether all features share one scale. Learned features must, because some of them are almost always 0,
+            and a scale of their own would blow them up.
         """
         if weight == 1 and not self.moments.any():
             self.origin.copy_(features.median(0).values)
@@ -58,15 +63,15 @@ class Normalizer(nn.Module):
         self.shift.copy_(self.origin + mean)
         if variance.any():
             scales = th.ones_like(mean) if pooled else _scales(mean, variance, low, high)
-            if not pooled:  # Rounding must not pass for a signal, as it would in a large number that hardly changes.
+            if not pooled:  # Do not amplify the rounding errors of a large feature that hardly changes.
                 scales = scales.maximum(self.shift.abs() * th.where(variance > 0, _RESOLUTION, 1.0))
             self.factor.copy_(self.length / (scales * (variance / scales.square()).sum().sqrt()))
 
 
 def _without_outliers(features: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Put the median in the place of a column's extreme, if that lies far outside its bulk, as a code for "no reading" does.
+    """Replace a column's extreme value by the median if it is far outside the bulk, as a code for "no reading" would be.
 
-    Other far values count. They may be all that matters, as with the speed of an object that is mostly at rest.
+    Other distant values are kept. They may be all that matters, as with the speed of an object that is mostly at rest.
     """
     ordered, tail = features.sort(0).values, len(features) // 8
     middle, bulk = ordered[len(features) // 2], ordered[-1 - tail] - ordered[tail]
@@ -75,9 +80,11 @@ def _without_outliers(features: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 
 def _scales(mean: Tensor, variance: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """The standard deviation would blow up a flag that is rarely set, so a feature with two values gets its range.
+    """Return each feature's scale: its standard deviation, or its range if it takes only two values.
 
-    The variance reaches its bound, (high - mean)(mean - low), for such features alone. One that never varied gets the median.
+    Dividing by the standard deviation would blow up a flag that is rarely set. Two-valued features are recognized by their
+    variance, since only theirs reaches the bound (high - mean)(mean - low). A feature that has never varied gets the median
+    scale.
     """
     two_valued = (variance / ((high - mean) * (mean - low))).nan_to_num(1.0).clamp(0, 1)
     scales = th.maximum(variance.sqrt(), two_valued * (high - low))

@@ -1,4 +1,4 @@
-"""What every off-policy class here adds to its parent, whatever it learns with."""
+"""What every off-policy algorithm here adds to its SB3 parent."""
 
 import copy
 import warnings
@@ -23,9 +23,9 @@ Stock = TypeVar("Stock", bound=OffPolicyAlgorithm)
 
 
 class _DeferredBuffer:
-    """A replay buffer that is made when the finished model first uses it.
+    """A descriptor that allocates the replay buffer when the model, once built, first uses it.
 
-    The Zoo shrinks the buffer of a model that it only plays, but not under our names.
+    RL Zoo shrinks the buffer of a model that it loads only to play, but it does so only for the algorithm names that it knows.
     """
 
     def __get__(self, model: Any, owner: type | None = None) -> Any:
@@ -36,9 +36,9 @@ class _DeferredBuffer:
 
 
 class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
-    """Finite transitions, and a replay buffer that is made when needed and fits any number of environments.
+    """Checks that transitions are finite, allocates the replay buffer lazily, and lets the number of environments change.
 
-    It comes before the SB3 algorithm in a class's bases.
+    List it before the SB3 algorithm in a class's bases.
     """
 
     replay_buffer: ReplayBuffer | None = _DeferredBuffer()  # type: ignore[assignment]
@@ -67,7 +67,7 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
 
     @classmethod
     def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        """Every environment passes through here, and before SB3's assertions about its action space."""
+        """Check the spaces here, because every environment passes through this method before SB3's own assertions on them."""
         checks.check_observation_space(env.observation_space)
         env = super()._wrap_env(env, verbose, monitor_wrapper)
         cls._check_action_space(env.action_space)
@@ -94,7 +94,7 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
             optimize_memory_usage=self.optimize_memory_usage,
             **self.replay_buffer_kwargs | needs_env,
         )
-        # A reader of logs cannot tell these from the actions alone.
+        # Code that reads this buffer as a dataset could not infer these two facts from the actions alone.
         buffer.actions_are_scaled, buffer.task_action_space = True, self.action_space
         return buffer
 
@@ -150,7 +150,7 @@ class CheckedOffPolicyAlgorithm(CheckedAlgorithm, OffPolicyAlgorithm):
             raise
 
     def _adopt_returns(self, buffer: ReplayBuffer) -> None:
-        """An n-step buffer has its own discount and n, which would override the model's."""
+        """Give a loaded n-step buffer the model's discount and n. Otherwise the buffer's own values would override them."""
         if self._chosen_buffer_class is None:
             return
         if isinstance(buffer, NStepReplayBuffer):
@@ -182,15 +182,15 @@ def end_episodes(buffer: ReplayBuffer | None) -> None:
         return
     if isinstance(buffer, HerReplayBuffer):
         buffer.truncate_last_trajectory()
-    elif not buffer.optimize_memory_usage:  # There the reset overwrites the next observation, and SB3 ends the episode.
+    elif not buffer.optimize_memory_usage:  # With it, a reset overwrites the next observation, and SB3 ends the episode.
         unfinished = buffer.dones[buffer.pos - 1] == 0
         buffer.dones[buffer.pos - 1, unfinished] = buffer.timeouts[buffer.pos - 1, unfinished] = 1
 
 
 def deal_out(buffer: ReplayBuffer, n_envs: int) -> ReplayBuffer:
-    """Return a buffer for another number of environments, with all but fewer than ``n_envs`` of the transitions.
+    """Return a copy of a buffer for another number of environments. Fewer than ``n_envs`` transitions are dropped.
 
-    The old environments' histories are laid end to end and cut into equal parts. Every seam becomes a truncation,
+    The old environments' histories are concatenated and cut into equal parts. Every join and every cut becomes a truncation,
     so that no n-step return crosses it.
     """
     if isinstance(buffer, HerReplayBuffer) or buffer.optimize_memory_usage:
@@ -202,7 +202,7 @@ def deal_out(buffer: ReplayBuffer, n_envs: int) -> ReplayBuffer:
         checks.refuse("handle_timeout_termination", False, "True for an n-step buffer to go to another number of environments")
     oldest_first = (np.arange(buffer.size()) + buffer.pos * buffer.full) % buffer.buffer_size
     length = buffer.size() * buffer.n_envs // n_envs
-    # Where each new position, (length, n_envs), takes its transition from
+    # For each position of the new buffer, (length, n_envs): the old environment, and the step counted from the oldest
     envs, ages = np.divmod(np.arange(length * n_envs).reshape(n_envs, length).T, max(buffer.size(), 1))
 
     dealt = copy.copy(buffer)

@@ -1,4 +1,8 @@
-"""Read a replay buffer by position, which SB3's ``sample`` keeps to itself: for masks, several returns and lasting halves."""
+"""Sample a replay buffer by position, which SB3's ``sample`` does not expose.
+
+Positions are needed to look up action masks, to compute n-step returns for several n, and to assign each transition to the
+same bootstrap members every time.
+"""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -14,31 +18,32 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 #: The age in steps below which recent transitions are all about equally likely
 _FRESH = 30
+#: The most attempts to redraw transitions whose next action mask is unknown
 _REDRAWS = 20
 
 
 class Outcome(NamedTuple):
-    """What followed n transitions, over one step or more. A TD target is ``rewards + discounts * value``."""
+    """The result of following each of n transitions for one step or more. A TD target is ``rewards + discounts * value``."""
 
     rewards: np.ndarray
     discounts: np.ndarray
     observations: PyTorchObs
     #: (n, actions), true for those that are allowed at ``observations``
     masks: np.ndarray | None = None
-    #: The steps and environments of the last transitions, in a plain buffer
+    #: The buffer positions and environment indices of the last transition in each return, if the buffer is plain
     places: tuple[np.ndarray, np.ndarray] | None = None
 
 
 class Batch(NamedTuple):
     observations: PyTorchObs
-    #: (n, dimensions): whole numbers for choices, and a Box's scaled to [-1, 1]
+    #: (n, dimensions): indices for discrete actions, and values scaled to [-1, 1] for a Box
     actions: np.ndarray
-    #: A number for each transition, which is the same whenever it is drawn
+    #: An integer that identifies each transition, and is the same whenever that transition is drawn
     identities: np.ndarray
-    #: Whether an episode ends there, for any reason
+    #: Whether an episode ends there. Time limits count in a plain buffer, and any other buffer's own ``dones`` decide.
     ends: np.ndarray
     outcomes: list[Outcome]
-    #: Whether the transitions were relabelled, so that some lead to states that the agent can never visit
+    #: Whether HER relabelled the transitions, so that some lead to states that the agent can never visit
     is_relabelled: bool = False
 
 
@@ -58,16 +63,16 @@ def length(observations: Any) -> int:
 
 
 def is_plain(buffer: Any) -> bool:
-    """Whether a buffer, or a class of them, samples as SB3's own do, so that reading its arrays skips nobody's code."""
+    """Whether a buffer, or a buffer class, is *plain*: it keeps SB3's sampling, so reading its arrays bypasses no override."""
     cls: Any = buffer if isinstance(buffer, type) else type(buffer)
     readers = ReplayBuffer._get_samples, DictReplayBuffer._get_samples, NStepReplayBuffer._get_samples
     return cls.sample in (ReplayBuffer.sample, DictReplayBuffer.sample) and cls._get_samples in readers
 
 
 def next_masks(buffer: Any, options: int = 0) -> np.ndarray | None:
-    """Return the (steps, envs, options) that are allowed after each transition. A row of ``False`` means unknown.
+    """Return the (steps, envs, options) action masks of each transition's next state. A row of ``False`` means unknown.
 
-    :param options: If it is not 0, a buffer that has no masks is given some.
+    :param options: If it is not 0, a buffer that has no masks is given masks with this many options.
     """
     if options and not hasattr(buffer, "next_action_masks"):
         buffer.next_action_masks = np.ones((buffer.buffer_size, buffer.n_envs, options), bool)
@@ -82,14 +87,16 @@ def allowing_unknown(masks: np.ndarray) -> np.ndarray:
 def sample(
     buffer: ReplayBuffer, size: int, gamma: float, lengths: Sequence[int], env: VecNormalize | None, recent: float = 0.0
 ) -> Batch:
-    """Draw transitions, with an outcome for each of some numbers of steps. Any but a plain buffer gives its own, once.
+    """Draw a batch of transitions, with an n-step outcome for each n in ``lengths``.
 
-    :param recent: The share of them whose age is log-uniform, and not uniform.
+    A buffer that is not plain is sampled through its own ``sample``, and gives a single outcome.
+
+    :param recent: The share of the transitions whose age is drawn log-uniformly, and not uniformly, which favours new ones.
     """
     if not is_plain(buffer):
         return _from_samples(buffer, size, gamma, env)
     ages, envs = _draw(buffer, size, recent)
-    # (size, steps): each transition and those after it, of which the first `available` belong together
+    # (size, steps): each transition and its successors. Only the first `available` of them can be part of one return.
     places, columns = (buffer.pos - 1 - ages[:, None] + np.arange(max(lengths))) % buffer.buffer_size, envs[:, None]
     dones, masks = buffer.dones[places, columns] > 0, next_masks(buffer)
     joined = ~dones[:, :-1] & (np.arange(1, max(lengths)) <= ages[:, None])
@@ -119,7 +126,7 @@ def sample(
 
 
 def as_samples(batch: Batch, device: th.device) -> ReplayBufferSamples:
-    """Return a batch with one outcome as SB3's buffers would."""
+    """Convert a batch with one outcome to SB3's ``ReplayBufferSamples``."""
     (outcome,) = batch.outcomes
     rewards, discounts = (th.as_tensor(column, dtype=th.float32, device=device)[:, None] for column in outcome[:2])
     observations: list[Any] = [batch.observations, outcome.observations]
@@ -128,7 +135,7 @@ def as_samples(batch: Batch, device: th.device) -> ReplayBufferSamples:
 
 
 class NStepView(NamedTuple):
-    """It stands for a plain buffer in SB3's ``train``, and gives returns of several steps."""
+    """A stand-in for a plain buffer in SB3's ``train``, whose ``sample`` gives n-step returns."""
 
     buffer: ReplayBuffer
     n_steps: int
@@ -156,9 +163,10 @@ def _typed(actions: np.ndarray, space: spaces.Space) -> np.ndarray:
 
 
 def _from_samples(buffer: ReplayBuffer, size: int, gamma: float, env: VecNormalize | None) -> Batch:
-    """Such transitions are known by their contents alone, so equal ones count as one.
+    """Draw a batch through the buffer's own ``sample``.
 
-    They are drawn as they are stored, and normalized here. Otherwise their contents would drift with ``VecNormalize``.
+    That gives no positions, so a transition is identified by a hash of its contents, and equal transitions count as one. They
+    are drawn unnormalized, and normalized here. Otherwise the hash would change as ``VecNormalize``'s statistics drift.
     """
     samples: Any = buffer.sample(size, env=None)
     rewards, dones = (item.flatten().cpu().numpy() for item in (samples.rewards, samples.dones))

@@ -1,4 +1,4 @@
-"""The horizon, and the level, size and range of the discounted returns that some transitions imply."""
+"""The horizon, and the mean, size and range of the discounted returns that a set of transitions implies."""
 
 import math
 from dataclasses import astuple, dataclass
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.normalization import weight_of_newest
 
-#: The most steps that a return is taken to span, where nothing discounts or ends it
+#: The cap on the horizon, which would be infinite with no discount and no termination
 MAX_HORIZON = 1000
-#: The least size of the returns, as a share of their mean. float32 still tells a thousand values apart in such a span.
+#: The smallest size of the returns, relative to their mean. float32 can still tell a thousand values apart in such a span.
 _RESOLUTION = 1e-4
 
 
@@ -31,10 +31,10 @@ def return_range(rewards: np.ndarray, discounts: np.ndarray) -> tuple[float, flo
 
 
 def possible_returns(rewards: np.ndarray, discounts: np.ndarray) -> tuple[float, float]:
-    """Return the same range, widened to hold the 0 of an end that has not been seen."""
+    """Return ``return_range``, widened to include 0, the return after a termination that may not have been seen yet."""
     low, high = return_range(rewards, discounts)
     low, high = min(low, 0.0), max(high, 0.0)
-    return (low, high) if low < high else (-math.inf, math.inf)  # Rewards of 0 alone say nothing of their sign.
+    return (low, high) if low < high else (-math.inf, math.inf)  # If all rewards are 0, their sign is unknown.
 
 
 def return_size(rewards: np.ndarray, discounts: np.ndarray, weights: np.ndarray | None = None) -> float:
@@ -66,13 +66,14 @@ class Moments:
     variance: float = 0.0
     low: float = math.inf
     high: float = -math.inf
-    #: The level of the values, and how far they lie from it. A network's output is their difference over a share of the size.
+    #: The mean return, and the typical distance of the returns from it. A network's output stands for (value - mean) / (size *
+    #: ``output_scale``).
     mean: float = 0.0
     size: float = 1.0
 
 
 class ReturnStatistics(nn.Module):
-    """Follows the level and the size of the returns, so that neither a shift nor a scale of the rewards reaches a network."""
+    """Tracks the mean and the size of the returns, so that the networks see neither a shift nor a scaling of the rewards."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -85,7 +86,7 @@ class ReturnStatistics(nn.Module):
         self.moments = Moments(*state.tolist())
 
     def follow(self, rewards: np.ndarray, discounts: np.ndarray, ends: np.ndarray, centre: bool) -> None:
-        """Mix a batch into the moments.
+        """Update the running moments with a batch.
 
         :param centre: Whether to measure the values from their mean, and not from 0.
         """
@@ -98,12 +99,12 @@ class ReturnStatistics(nn.Module):
         moments.end += weight * (np.count_nonzero(ends) / count - moments.end)
         steps = horizon(moments.discount)
         mean = moments.reward * steps * centre
-        # These are the TD errors of a critic that predicts the mean everywhere. One at an episode's end comes once, and any
-        # other may last for the whole horizon, since successive rewards are much alike.
+        # These are the TD errors of a critic that predicts the mean everywhere. An error at a termination counts once. Any
+        # other counts for the whole horizon, since successive rewards are strongly correlated.
         errors = rewards - (1 - discounts) * mean
         moments.variance += weight * (float(errors**2 @ np.where(discounts > 0, steps, 1.0)) / count - moments.variance)
         size = max(math.sqrt(moments.variance * steps), _RESOLUTION * abs(mean))
         low, high = return_range(rewards, discounts)
         moments.low, moments.high = min(moments.low, low), max(moments.high, high)
-        # They are rounded as a saved file has them, so that a loaded model gives exactly the same values.
+        # Round both to float32, as a saved file does, so that a loaded model gives exactly the same values.
         moments.mean, moments.size = float(np.float32(mean)), float(np.float32(size)) or 1.0

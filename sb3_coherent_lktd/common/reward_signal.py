@@ -1,7 +1,7 @@
-"""Decide whether an episode's rewards give a policy anything to learn from.
+"""Decide whether an episode's rewards give a policy anything to learn from, which is called a *signal*.
 
-They do not if they are a constant, plus a cost of large or changing actions, plus noise. Each test is statistical, so
-that neither the scale of the rewards, nor a shift, nor noise or such a cost that is added to them changes the answer.
+There is no signal if the rewards are just a constant, plus a cost of large or changing actions, plus noise. Each test is
+statistical, so the answer does not change if the rewards are scaled or shifted, or if noise or such a cost is added to them.
 """
 
 from collections import deque
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-#: The chance that one of the tests takes Gaussian noise for a signal
+#: The false positive rate of each test: the probability that it mistakes Gaussian noise for a signal
 FALSE_ALARMS = 1e-4
 #: How many earlier episodes an episode is compared with. It bounds the time for which one event can matter.
 MEMORY = 20
@@ -18,10 +18,11 @@ MEMORY = 20
 _STEPS_PER_COLUMN = 3
 #: Residuals below this share of the rewards' size are the rounding errors of float32.
 _ROUNDING = 1e-5
-#: An episode's mean counts as that of at most so many steps, because the regression's bias does not average out.
+#: An episode's mean reward counts as a mean of at most this many samples, because the regression's bias does not average out.
 _MOST_EVIDENCE = 100
-#: The standard error of the kurtosis of n uniform draws, times the root of n
+#: The standard error of the kurtosis of n uniform draws, times the square root of n
 _UNIFORM_ERROR = 1.15
+#: The critical value of a two-sided z-test at that false positive rate
 _CRITICAL_Z = -special.ndtri(FALSE_ALARMS / 2)
 
 
@@ -34,27 +35,32 @@ class _Summary(NamedTuple):
 
 
 class SignalDetector:
-    """Judges the episodes of one environment, in their order."""
+    """Tests the successive episodes of one environment for a signal."""
 
     def __init__(self) -> None:
         self._earlier: deque[_Summary] = deque(maxlen=MEMORY)
 
     def has_signal(self, rewards: np.ndarray, actions: np.ndarray, terminated: bool) -> bool:
-        """Return whether the rewards vary within the episode, differ from those of earlier ones, or make its end matter.
+        """Return whether an episode's rewards hold a signal.
+
+        They do if they vary within the episode, if they differ from those of earlier episodes, or if the episode terminated
+        and its length affects its return.
 
         :param rewards: (steps,), with at least 8 steps.
-        :param actions: (steps, dimensions), as the environment got them.
+        :param actions: (steps, dimensions), as the environment received them.
         """
         costs = _action_costs(actions)
         # The first step's change of action is not known, so that step is left out of the regression.
         fit = _CostFit(costs[1:], rewards[1:])
         summary = _Summary(costs[1:].mean(0), rewards[1:].mean(), len(rewards) - 1, fit.is_more_than_noise(actions[1:]))
-        # An episode that has ended pays 0 for ever, at no cost. Unless the steps before paid the same, its length matters.
+        # Termination is like a reward of 0 for ever, with no action cost. If the steps before it paid anything else, the
+        # episode's length affects its return, which is a signal.
         after_the_end = _Summary(np.zeros_like(summary.mean_costs), 0.0, _MOST_EVIDENCE, True)
         found = summary.varied or (terminated and abs(fit.lead_over(after_the_end)) > 1)
         for earlier in () if found else self._earlier:
             lead = fit.lead_over(earlier)
-            # To miss a reward that an earlier episode found is a reason to search again, and not a signal.
+            # Earning more than an earlier episode is a signal. Earning less than one whose rewards varied is not: this episode
+            # has missed a reward that the other found, which is a reason to search again.
             found |= lead > 1 or (lead < -1 and not earlier.varied)
         self._earlier.extend([summary, after_the_end] if terminated else [summary])
         return bool(found)
@@ -121,24 +127,26 @@ class _CostFit:
         return special.betainc((self.freedom - 1) / 2, 1 / 2, max(1 - explained, 0)) * self.steps < FALSE_ALARMS
 
     def _is_skewed(self) -> bool:
-        """Rewards that come too often to be spikes, at random times, still lie on one side of the others."""
+        """A test of skewness, which detects random rewards that are too frequent to stand out as spikes."""
         skewness = np.mean((self.residuals / self.noise_std) ** 3)
         return abs(skewness) > _CRITICAL_Z * np.sqrt(6 / self.steps)
 
     def _has_two_levels(self) -> bool:
-        """Successes that come about as often as failures are not skewed, and may depend only on what was observed.
+        """A test of whether the rewards take two values, as with successes that are about as frequent as failures.
 
-        The kurtosis less the squared skewness is 1 for two values, and 3 for Gaussian noise. The test allows for uniform
-        noise, which has 1.8. It reads the rewards themselves, since the error of the fit blurs the residuals' two levels.
+        Such rewards are not skewed, and may depend only on the observation, so the other tests miss them. The kurtosis minus
+        the squared skewness is 1 for two values, and 3 for Gaussian noise. The threshold also allows for uniform noise, which
+        has 1.8. The test uses the rewards themselves, since the error of the fit blurs the two levels in the residuals.
         """
         scaled = (self.rewards - self.rewards.mean()) / self.rewards.std()
         is_flat = np.mean(scaled**4) - np.mean(scaled**3) ** 2 < 1.8 - _CRITICAL_Z * _UNIFORM_ERROR / np.sqrt(self.steps)
         return is_flat and 2 * self.noise_std**2 > self.rewards.var()
 
     def lead_over(self, other: _Summary) -> float:
-        """Return how much more this episode would have paid for another's actions, over the least lead that is significant.
+        """Compare the mean reward that this episode's fit predicts for another episode's actions with what that one earned.
 
-        It is 0 if this episode's actions varied too little to tell what the other's would have cost.
+        The result is the difference divided by the smallest significant difference, so above 1 this episode paid significantly
+        more. It is 0 if this episode's actions varied too little to tell what the other's would have cost.
         """
         row = np.r_[1, (other.mean_costs[: self.width] - self.means) / self.scales]
         inside = self.directions @ row

@@ -1,4 +1,4 @@
-"""The format number that saved files carry, and writing that cannot lose an earlier file."""
+"""The format version of saved files, and atomic writing, so that a failed save keeps the earlier file."""
 
 import contextlib
 import io
@@ -39,7 +39,7 @@ def check_version(version: int) -> None:
 
 
 def read_member(path: ModelPath, name: str, remedy: str = "") -> bytes | None:
-    """Return one file of a model's zip. ``None`` if it has none, or is no zip, which SB3's loader reports."""
+    """Return one file from a model's zip. ``None`` if it is missing, or if ``path`` is no zip, which SB3's loader reports."""
     with opened(path, "r", "zip") as file:
         try:
             with zipfile.ZipFile(file) as archive:

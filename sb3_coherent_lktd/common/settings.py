@@ -1,4 +1,4 @@
-"""Settings that are valid at all times, and attributes that are views of them."""
+"""Settings that are validated on every assignment, and attributes that forward to them."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ def setting(default: Any, read: checks.Reader[Any]) -> Any:
 
 @dataclasses.dataclass
 class Settings:
-    """The base of a dataclass whose fields are read when it is made, and whenever one is assigned."""
+    """The base of a dataclass whose fields are parsed and validated on construction, and on every assignment."""
 
     def __post_init__(self) -> None:
         self.update(vars(self))
@@ -24,7 +24,7 @@ class Settings:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or name not in self.readers():
             self.update({name: value})
-        else:  # The constructor's values are read together, in ``__post_init__``.
+        else:  # The constructor's values are validated together, in ``__post_init__``.
             super().__setattr__(name, value)
 
     @classmethod
@@ -33,7 +33,7 @@ class Settings:
         return {field.name: field.metadata["read"] for field in dataclasses.fields(cls)}
 
     def update(self, values: Mapping[str, Any]) -> None:
-        """Take all of the values, or none of them and raise one ``ValueError`` that names each wrong one."""
+        """Set all of the values. If any is wrong, set none, and raise one ``ValueError`` that names each wrong one."""
         for name, value in checks.read_all(self.readers(), values).items():
             super().__setattr__(name, value)
 
