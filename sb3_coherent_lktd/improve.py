@@ -1,4 +1,4 @@
-"""From a table of past decisions to a policy, and a report on what it gains.
+"""Learn a policy from a table of past decisions, and write a report on its gain.
 
 python -m sb3_coherent_lktd.improve plant.csv --actions valve --rewards profit --observations load --episode batch --out advice
 """
@@ -71,7 +71,7 @@ def _run(args: argparse.Namespace) -> None:
         seed,
         lambda stage: print(stage, flush=True),
     )
-    # The policy goes first, so that it is kept whatever happens to the report.
+    # The policy is saved first, so that it is kept even if the report fails.
     result.model.save(args.out / "policy.zip")
     figures = result.figures()
     _write(args.out / "result.json", json.dumps(figures, indent=2, ensure_ascii=False) + "\n")

@@ -1,4 +1,4 @@
-"""Make a model from a log, with no environment."""
+"""Build a model from a dataset, with no environment."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from sb3_coherent_lktd.offline.training import SPARE_ROOM
 def from_transitions(
     cls: Any, data: sources.Data, policy: Any, observation_space: Any, action_space: Any, **kwargs: Any
 ) -> Any:
-    """Return a model of a class, with no environment, whose buffer holds the data."""
+    """Return a model of class ``cls``, with no environment, whose replay buffer holds the data."""
     arguments: dict[str, Any] = {"learning_starts": 0} | kwargs | {"env": None, "_init_setup_model": False}
     model = cls(policy, **arguments)
     source = sources.read(data, model.max_storage_mb, observation_space, is_box=cls._has_box_actions)

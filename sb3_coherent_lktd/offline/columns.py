@@ -10,9 +10,9 @@ from stable_baselines3.common.preprocessing import get_obs_shape, is_image_space
 
 from sb3_coherent_lktd.common import checks
 
-#: Most numbers that one test looks at together
+#: The maximum number of array elements that are tested at once
 _CHUNK = 2**20
-#: Most states, or actions, that whole numbers are taken to name
+#: The largest Discrete space, of states or of actions, that is inferred from a column of integers
 MAX_GUESSED = 2000
 
 
@@ -60,7 +60,7 @@ def _is_like(item: Any, first: Any) -> bool:
 
 
 def shaped(key: str, array: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Give each row a shape. Axes of length 1 do not matter."""
+    """Reshape each row to ``shape``, or raise an error if its shape differs in more than axes of length 1."""
     found = None if isinstance(array, dict) else array.shape[1:]
     if found is None or [size for size in found if size != 1] != [size for size in shape if size != 1]:
         raise ValueError(f"Each row of `{key}` must have the shape {shape}, but row 0 has {found or 'another'}.")
@@ -84,7 +84,7 @@ def flags(key: str, array: np.ndarray) -> np.ndarray:
 
 
 def space_of(observations: Any, following: Any) -> spaces.Space:
-    """Single whole numbers are Discrete, bytes in three axes are images, and all else is an unbounded Box."""
+    """Infer the observation space: Discrete for single integers, an image for bytes in three axes, else an unbounded Box."""
     if isinstance(observations, dict):
         others = following if isinstance(following, dict) else {}
         return spaces.Dict({key: space_of(item, others.get(key, item)) for key, item in observations.items()})

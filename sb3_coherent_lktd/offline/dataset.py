@@ -1,4 +1,4 @@
-"""Logged transitions, checked, and with the places where one row does not follow from the last."""
+"""A validated dataset of transitions, which records where a row does not follow from the one before it."""
 
 import dataclasses
 import warnings
@@ -15,16 +15,16 @@ from sb3_coherent_lktd.offline import columns, sources
 from sb3_coherent_lktd.offline.resets import reset_rows, shifted_rows
 from sb3_coherent_lktd.tables.schema import Schema
 
-#: A log counts as shuffled if more than this share of its unflagged rows do not lead to the next one.
+#: A dataset counts as shuffled if more than this share of the rows that end no episode do not lead to the next row.
 _SHUFFLED = 0.25
 
 
 @dataclass
 class Dataset:
-    """Arrays with a row for each transition. They are the user's own wherever that is possible."""
+    """Arrays with a row for each transition. The user's arrays are not copied unless that is necessary."""
 
     observation_space: spaces.Space
-    #: If there is a codec, this and the actions are flat.
+    #: If there is a codec, this is its flat space, and the actions are encoded in it.
     action_space: spaces.Space
     observations: Any
     next_observations: Any
@@ -34,12 +34,12 @@ class Dataset:
     terminations: np.ndarray
     #: Whether the next row is this one's next step
     continues: np.ndarray
-    #: The rows at which episodes start. A shuffled log has none.
+    #: The rows at which episodes start. A shuffled dataset has none.
     starts: np.ndarray
-    #: How many of those only follow a gap, in a log with no truncations to tell an episode's end from a missing row
+    #: How many starts are only inferred from a gap. Without truncation flags, a gap may be an episode's end or a missing row.
     guessed_starts: int
     masks: np.ndarray | None
-    #: As :func:`replay.next_masks` has them
+    #: In the format of :func:`replay.next_masks`
     next_masks: np.ndarray | None
     #: The first observation, in the layout and the type that it was given in
     example: Any
@@ -60,14 +60,14 @@ class Dataset:
         return dataclasses.replace(self, **{name: replay.rows(column, slice(-1, None)) for name, column in present.items()})
 
     def scaled_actions(self, actions: np.ndarray | None = None) -> np.ndarray:
-        """Return the log's actions, or others, with a Box's scaled to [-1, 1]."""
+        """Return the dataset's actions, or the given ones, with Box actions scaled to [-1, 1]."""
         actions, space = self.actions if actions is None else actions, self.action_space
         if not isinstance(space, spaces.Box):
             return actions
         return (2 * (actions - space.low.ravel()) / (space.high - space.low).ravel() - 1).astype(np.float32)
 
     def append_to(self, buffer: ReplayBuffer) -> None:
-        """Write into a buffer for one environment that has room. Each gap is a truncation, which no return crosses."""
+        """Append the data to a single-environment buffer that has room. Each gap becomes a truncation, to stop returns."""
         if buffer.pos and not buffer.dones[buffer.pos - 1, 0]:
             buffer.dones[buffer.pos - 1] = buffer.timeouts[buffer.pos - 1] = 1
         span = slice(buffer.pos, buffer.pos + len(self))
@@ -89,9 +89,9 @@ class Dataset:
 def read(
     source: sources.Source, observation_space: Any, action_space: Any, max_storage_mb: float, is_box: bool | None = None
 ) -> Dataset:
-    """Check data against some spaces. One that is ``None`` is the source's own, or else what the data shows.
+    """Validate the data against the spaces. A space that is ``None`` is taken from the source, or inferred from the data.
 
-    :param is_box: Whether a guessed action space has to be a Box. By default it is one unless the actions are whole numbers.
+    :param is_box: Whether an inferred action space must be a Box. By default it is one unless the actions are whole numbers.
     """
     codec, data = _as_arrays(source, action_space)
     count = _common_length(data)
@@ -120,7 +120,7 @@ def read(
         columns.flags(key, columns.shaped(key, data[key], ())) if key in data else np.zeros(count, bool)
         for key in (sources.key_of(name, data) for name in ("terminations", "truncations"))
     )
-    # Buffers and Minari's datasets, which bring their spaces, have real steps only.
+    # Only sources without spaces can have rows that are resets. Replay buffers and Minari datasets hold only real steps.
     steps: tuple[Any, ...] = observations, following, rewards, terminations, truncations
     if source.observation_space is None and (resets := reset_rows(*steps)).any():
         warnings.warn(f"{resets.sum():,} rows are a vector environment's resets, and are left out.", stacklevel=2)
@@ -145,7 +145,7 @@ def read(
 
 
 def _as_arrays(source: sources.Source, action_space: Any) -> tuple[ActionCodec | None, dict[str, Any]]:
-    """Return the codec of the action space, if it needs one, and the data. The actions are then that codec's columns."""
+    """Return the action space's codec, if it needs one, and the data as arrays. With a codec, the actions are its columns."""
     codec, data = codec_for(source.action_space if action_space is None else action_space), source.columns  # type: ignore[arg-type]
     data = data | {"actions": codec.read(data["actions"])[0]} if codec else data
     arrays = {key: columns.as_arrays(key, value) for key, value in data.items()}
@@ -155,7 +155,7 @@ def _as_arrays(source: sources.Source, action_space: Any) -> tuple[ActionCodec |
 
 
 def actions_in(key: str, actions: Any, space: Any) -> np.ndarray:
-    """Return (n, dimensions). A Box's bounds are not enforced."""
+    """Validate actions against a space, and return them as (n, dimensions). A Box's bounds are not enforced."""
     actions = columns.shaped(key, actions, space.shape)
     if isinstance(space, spaces.Box):
         if not (space.is_bounded() and (space.low < space.high).all()):
@@ -193,7 +193,10 @@ def _action_space(data: dict[str, Any], is_box: bool | None) -> spaces.Space:
 
 
 def _continuations(observations: Any, following: Any, ends: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Return which rows lead to the next, and whether the log is in order. If not, rows that seem to join do so by chance."""
+    """Return which rows lead to the next row, and whether the dataset is in time order.
+
+    If it is not, rows that seem to follow each other do so by chance, and none is marked.
+    """
 
     def same(first: slice, second: slice) -> np.ndarray:
         found = replay.each(
@@ -202,7 +205,7 @@ def _continuations(observations: Any, following: Any, ends: np.ndarray) -> tuple
         return np.logical_and.reduce([*found.values()]) if isinstance(found, dict) else found
 
     joins = same(slice(1, None), slice(-1)) & ~ends[:-1]
-    # Where one state is common, shuffled rows also seem successive, so look at the rows that change the state.
+    # If one state is common, shuffled rows also seem to follow each other, so the rows that change the state are tested too.
     groups = ~ends[:-1], ~ends[:-1] & ~same(slice(-1), slice(-1))
     ordered = all(np.count_nonzero(joins & group) >= (1 - _SHUFFLED) * np.count_nonzero(group) for group in groups)
     return np.append(joins & ordered, False), ordered
@@ -211,7 +214,7 @@ def _continuations(observations: Any, following: Any, ends: np.ndarray) -> tuple
 def _masks(
     data: dict[str, Any], actions: np.ndarray, terminations: np.ndarray, continues: np.ndarray | None, space: spaces.Space
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """Return the masks before and after each step. Where only the first are given, the next row has the second."""
+    """Return the action masks before and after each step. If only the former are given, the latter come from the next row."""
     if not data.keys() & {"action_masks", "next_action_masks", "stored_masks"}:
         return None, None
     if not (sizes := option_counts(space)):

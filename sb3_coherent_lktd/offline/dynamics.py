@@ -1,4 +1,4 @@
-"""Networks that learn a task's dynamics, and a log's behaviour, from its transitions."""
+"""Ensembles of networks that learn a task's dynamics, or the behaviour policy, from a dataset."""
 
 import itertools
 import math
@@ -8,20 +8,20 @@ import torch as th
 from torch import Tensor, nn
 from torch.nn import functional
 
-#: The members of an ensemble, each of which leaves its own part of the rows out, and their hidden layers
+#: The number of members, each of which holds out a different fold of the rows, and the sizes of their hidden layers
 MEMBERS, HIDDEN = 5, (96, 96)
-#: The steps of Adam, their rows for each member and their first size, and the steps between two looks at the held-out rows
+#: Adam's maximum number of steps, the batch size per member, the initial step size, and the steps between two validations
 STEPS, BATCH, STEP_SIZE, CHECK_INTERVAL = 1200, 128, 6e-3, 100
-#: Most passes over the rows
+#: The maximum number of passes over the rows
 PASSES = 15
-#: Most held-out rows that are looked at
+#: The number of held-out rows that each member is validated on
 _CHECKED = 1000
-#: The least standard deviation of a number's noise, as a share of what a linear model leaves of it
+#: The least noise standard deviation of a continuous target, as a share of the linear model's root mean square residual
 _LEAST_STD = 1e-2
 
 
 class Prediction(NamedTuple):
-    """Each is (members, n, ...)."""
+    """The means and standard deviations of the continuous targets, and the discrete ones' logits, each (members, n, ...)."""
 
     means: Tensor
     stds: Tensor
@@ -29,14 +29,16 @@ class Prediction(NamedTuple):
 
 
 class Regressor(nn.Module):
-    """An ensemble that predicts numbers with normal noise, and choices among some options.
+    """An ensemble that predicts continuous targets with Gaussian noise, and discrete targets with a softmax.
 
-    The numbers are a linear function of the inputs, plus a network's estimate of what that leaves. Much of a machine's
-    motion is linear, and a network alone would be too coarse to find the effect of a controller's small noise.
+    A continuous target is a linear function of the inputs, plus a network's estimate of the residual. Physical dynamics are
+    largely linear, and a network alone would be too imprecise to detect the effect of a controller's small action noise.
 
-    :param inputs: (n, inputs), normalized. ``numbers`` are (n, numbers), and ``choices`` (n, choices).
-    :param sizes: The options of each choice.
-    :param folds: (n,), the member that does not learn from each row.
+    :param inputs: (n, inputs), normalized.
+    :param numbers: (n, numbers), the continuous targets.
+    :param choices: (n, choices), the discrete targets.
+    :param sizes: The number of options of each discrete target.
+    :param folds: (n,), the member that holds out each row.
     """
 
     def __init__(self, inputs: Tensor, numbers: Tensor, choices: Tensor, sizes: list[int], folds: Tensor) -> None:
@@ -58,7 +60,7 @@ class Regressor(nn.Module):
         self._fit(inputs, numbers, choices, self._draw(held_out, _CHECKED))
 
     def forward(self, inputs: Tensor) -> Prediction:
-        """From (members, n, inputs)."""
+        """Return each member's prediction for (members, n, inputs) inputs."""
         outputs = inputs
         for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             outputs = th.baddbmm(bias, functional.silu(outputs) if index else outputs, weight)
@@ -72,8 +74,9 @@ class Regressor(nn.Module):
     def _losses(self, inputs: Tensor, numbers: Tensor, choices: Tensor, is_weighted: bool) -> Tensor:
         """Return each member's negative log-likelihood.
 
-        :param is_weighted: Whether a number counts by its standard deviation. Without that, the network would call what is
-            hard noise and never learn it (*On the Pitfalls of Heteroscedastic Uncertainty Estimation*).
+        :param is_weighted: Whether to weight each continuous target's loss by its predicted standard deviation. Otherwise the
+            network would explain hard targets as noise, and never learn them (*On the Pitfalls of Heteroscedastic Uncertainty
+            Estimation*).
         """
         means, stds, logits = self(inputs)
         terms = ((numbers - means) / stds).square() / 2 + (stds / self.scales).log()
@@ -85,7 +88,7 @@ class Regressor(nn.Module):
 
     @th.enable_grad()
     def _fit(self, inputs: Tensor, numbers: Tensor, choices: Tensor, held_out: Tensor) -> None:
-        """Each member ends with the weights that did best on its held-out rows."""
+        """Train the members, and leave each with the weights that did best on its held-out rows."""
         weights: list[Tensor] = [*self.parameters()]
         optimizer, best = th.optim.Adam(weights, betas=(0.9, 0.99), fused=True), th.full((MEMBERS,), th.inf)
         kept, steps = [weight.detach().clone() for weight in weights], min(STEPS, PASSES * len(inputs) // BATCH)

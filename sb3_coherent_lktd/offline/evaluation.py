@@ -21,11 +21,11 @@ from sb3_coherent_lktd.posterior.summary import PosteriorWarning
 from sb3_coherent_lktd.tables.analysis import values
 from sb3_coherent_lktd.tables.log import Log
 
-#: The share of the return that may be unseen with no warning
+#: A warning is given if more than this share of the return is out of distribution.
 TOLERATED = 0.02
-#: Over at most so many steps the solve's errors hardly add up, and a simulation would only add its own.
+#: Up to this horizon the errors of the LSTD estimate hardly accumulate, so a simulation would only add errors of its own.
 SHORT_HORIZON = 2
-#: Most starts that a value is averaged over, and the least episodes whose errors are also summed within each
+#: The maximum number of start states that a value is averaged over, and the fewest episodes for clustering errors by episode
 MAX_STARTS, MIN_EPISODES = 200_000, 20
 
 
@@ -48,18 +48,18 @@ def evaluate_offline(
 ) -> PolicyValue:
     """Estimate a policy's discounted return, with no time limit.
 
-    Where the policy does what the log has not seen, the interval widens, and a ``PosteriorWarning`` says so. What
-    ``read_log`` returns gets the analysis of ``improve``, with its allowances and its checks.
+    Where the policy is out of distribution, the interval widens, and a ``PosteriorWarning`` says so. A table from ``read_log``
+    is analysed as in ``improve``, with the same adjustments and checks.
 
-    :param policy: Anything with SB3's ``predict`` and no memory, a function of a batch of observations, or ``"log"`` for
-        whatever made the data. One that names ``action_masks`` gets the data's.
-    :param data: As for :meth:`CoherentDQN.from_transitions`, like the two spaces and ``max_storage_mb``.
+    :param policy: Anything with SB3's ``predict`` and no recurrent state, a function of a batch of observations, or ``"log"``
+        for the behaviour policy. If it has an ``action_masks`` parameter, it is given the data's masks.
+    :param data: As for :meth:`CoherentDQN.from_transitions`, as are the two spaces and ``max_storage_mb``.
     :param gamma: It may be 1 if episodes end.
-    :param deterministic: Whether to value a model's deterministic actions, or its random ones.
+    :param deterministic: Whether to evaluate a model's deterministic actions, or its stochastic ones.
     :param baseline: A second policy, for the ``gain`` over it.
     :param start_observations: One or a batch. By default those at which the data's episodes start.
-    :param n_updates: Most times that the solve refits its prior.
-    :param seed: For the draws of a random policy.
+    :param n_updates: The maximum number of times that the LSTD estimate refits its prior.
+    :param seed: Seeds the actions of a stochastic policy.
     """
     readers: dict[str, Any] = {"gamma": checks.fraction, "level": checks.between(0, 1), "deterministic": checks.flag}
     readers |= {"n_updates": checks.optional(checks.count), "max_storage_mb": checks.positive}
@@ -71,7 +71,7 @@ def evaluate_offline(
         queries.read_policy("policy", policy),
         *([] if baseline is None else [queries.read_policy("baseline", baseline)]),
     ]
-    # A model knows the actions and states that a log may lack.
+    # Prefer a model's spaces to inferred ones, because the dataset may lack some of its actions and states.
     model = next((owner for owner in map(queries.owner_of, policies) if hasattr(owner, "observation_space")), None)
     observation_space = observation_space or getattr(model, "observation_space", None)
     action_space = action_space or getattr(model, "action_space", None)
@@ -117,7 +117,7 @@ def _difference(ours: value.Estimate, theirs: value.Estimate) -> value.Estimate:
     difference = value.Estimate(*(first - second for first, second in zip(ours, theirs, strict=True)))
     if all(first.equal(second) for first, second in zip(ours, theirs, strict=True)):
         return difference
-    # Two policies can leave the data in different places, so these errors do not cancel.
+    # Two policies can be out of distribution in different places, so these errors do not cancel.
     return difference._replace(doubt=ours.doubt.double().hypot(theirs.doubt.double()))
 
 
@@ -160,7 +160,7 @@ def _of_table(found: values.Values, level: float) -> PolicyValue:
 
 
 def _starts(log: Dataset, given: Any) -> tuple[np.ndarray | None, Any]:
-    """Return the rows at which episodes start, if no starts are given, and the observations."""
+    """Return the rows at which episodes start (``None`` if start states are given), and the start observations."""
     if given is None:
         if not len(log.starts):
             raise ValueError(
@@ -191,10 +191,10 @@ def _starts(log: Dataset, given: Any) -> tuple[np.ndarray | None, Any]:
 def _estimate(
     log: Dataset, starts: Any, asked: tuple[Tensor, Tensor] | None, gamma: float, network: Any, rounds: int
 ) -> tuple[value.Estimate, value.Reach, tuple[float, float]]:
-    """Return the estimate and the bounds on any return.
+    """Return a policy's LSTD estimate, its horizon and out-of-distribution share, and the bounds on any return.
 
-    :param asked: The policy's actions at the starts and after each row. Those of the log's own behaviour need not be
-        known: it is the one policy of a task that has no choices.
+    :param asked: The policy's actions at the starts and at each row's next state, or ``None`` for the behaviour policy. That
+        one is evaluated as the only policy of a task with a single action, so its actions need not be known.
     """
     actions, space = log.scaled_actions(), log.action_space
     if asked is None:
@@ -203,7 +203,7 @@ def _estimate(
     rows = encoding.Rows(
         log.observations, actions, log.rewards, log.next_observations, log.terminations, next_actions=asked[1]
     )
-    # Where the mask is unknown, so is the policy's next action.
+    # Leave out the rows whose next mask is unknown, because the policy's next action is then unknown too.
     known: Any = np.ones(len(log), bool) if log.next_masks is None or space is not log.action_space else log.next_masks.any(1)
     steps, _, units = encoding.distinct_steps(
         rows if known.all() else rows.at(known), gamma, log.observation_space, space, network
@@ -216,7 +216,10 @@ def _estimate(
 
 
 def _normal(found: value.Estimate, log: Dataset, rows: np.ndarray | None) -> Normal:
-    """:param rows: Those of the starts, if they are the log's own, and so a sample too."""
+    """Combine the parts of an estimate's error into a normal distribution.
+
+    :param rows: The rows of the start states, if they come from the dataset. Their sampling error is then included.
+    """
     noise = found.noise.numpy().copy()
     if rows is not None:
         noise[rows] += (found.starts - found.starts.mean()).numpy() / max(len(rows) * (len(rows) - 1), 1) ** 0.5

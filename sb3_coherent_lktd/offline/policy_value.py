@@ -1,4 +1,4 @@
-"""The result of ``evaluate_offline``, and how two estimates of it become one."""
+"""The result of ``evaluate_offline``, and the rule that combines the LSTD estimate with the simulated one."""
 
 import math
 from dataclasses import dataclass
@@ -10,13 +10,14 @@ from scipy import special
 from sb3_coherent_lktd.offline.simulation import Rollouts
 from sb3_coherent_lktd.tables.analysis.checks import Check
 
-#: The simulation's standard deviation over that of its members, which share the data and so some of their errors
+#: The spread of the simulation's members is inflated by this factor, because they share the data and so some of their errors.
 MEMBER_MARGIN = 1.5
-#: The share of what the simulation gets wrong of the log's own return that does not cancel in a gain
+#: The share of the simulation's error on the behaviour policy's value that is assumed not to cancel in a gain
 CONTROL_SHARE = 0.15
-#: The standard deviation of a simulated return outside the data, as a share of the log's return
+#: The standard deviation of a simulated return that is out of distribution, as a share of the behaviour policy's value
 UNSEEN_SHARE = 0.5
-#: How much the disagreement of the two estimates counts. Each can be confidently wrong, but seldom in the same way.
+#: The weight of the two estimates' disagreement in the standard deviation. Each can be confidently wrong, but seldom in the
+#: same way.
 DISAGREEMENT = 1.5
 #: The standard normal quantiles at which the samples lie
 QUANTILES = special.ndtri((np.arange(100) + 0.5) / 100)
@@ -33,11 +34,11 @@ class PolicyValue:
     #: Evenly spaced quantiles of the estimate's distribution
     samples: np.ndarray
     level: float
-    #: The discounted number of steps. The value over this is the reward for each step.
+    #: The discounted number of steps. The value divided by this is the mean reward per step.
     horizon: float
-    #: The share of the return that comes of actions or states that the log has not seen
+    #: The share of the return that comes from actions or states that are out of distribution
     unseen: float
-    #: With a baseline: its value, and the policy's less that. The gain's interval is paired.
+    #: If a baseline was given: its value, and the policy's value minus it. The gain's interval comes from paired errors.
     baseline: "PolicyValue | None" = None
     gain: "PolicyValue | None" = None
     #: For a table, the outcomes of its checks. If one has failed, the intervals hold every return that is possible.
@@ -57,13 +58,15 @@ class Normal(NamedTuple):
 def combine(
     solved: list[Normal], played: list[Rollouts], clone: Rollouts, logged: Normal, starts: int
 ) -> tuple[list[Normal], list[float]]:
-    """Weigh the solve and the simulation by their precisions, and widen the result by their disagreement.
+    """Weight the LSTD and the simulated estimates by their precisions, and widen the result by their disagreement.
 
-    :param solved: The policy's value, and with a baseline that one's and the gain.
+    :param solved: The LSTD estimates of the policy's value and, with a baseline, of the baseline's value and of the gain.
     :param played: The rollouts of the policy, and of any baseline.
-    :param clone: The rollouts of the model of the log's behaviour. They are a control, as ``logged`` is its real value.
+    :param clone: The rollouts of the cloned behaviour policy. They are a control for the simulation's error, since ``logged``
+        is that policy's value in the real data.
     :param starts: How many distinct starts were played.
-    :return: The same estimates, and for each the share of the simulated steps outside the data, beyond the control's.
+    :return: The combined estimates, in the order of ``solved``, and for each the share of simulated steps that are out of
+        distribution, beyond the control's share.
     """
     miss, returns = clone.returns.mean() - logged.mean, [each.returns for each in played]
     misses, unseen = [miss] * len(played), [max(each.unseen - clone.unseen, 0.0) for each in played]
@@ -74,11 +77,11 @@ def combine(
     pairs = []
     for first, totals, control, outside in zip(solved, returns, misses, unseen, strict=True):
         spreads = MEMBER_MARGIN * totals.mean(1).std(ddof=1), totals.mean(0).std() / math.sqrt(starts)
-        # The solve looks one step ahead, and so misses a slow drift out of the data, which the simulation sees.
+        # LSTD looks only one step ahead, so it misses a slow drift out of distribution, which the simulation detects.
         risk = outside * abs(logged.mean)
         second = Normal(totals.mean(), math.hypot(*spreads, control, UNSEEN_SHARE * risk))
         pairs.append((Normal(first.mean, math.hypot(first.std, risk)), second))
-    # All have the weight that is best for the last, so that the gain is still the difference of the two values.
+    # All estimates use the weight that is optimal for the last one, so that the gain stays the difference of the two values.
     weight = pairs[-1][0].std ** 2 / (pairs[-1][0].std ** 2 + pairs[-1][1].std ** 2 or 1.0)
     return [_weighted(*pair, weight) for pair in pairs], unseen
 

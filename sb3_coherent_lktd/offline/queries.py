@@ -20,15 +20,17 @@ from sb3_coherent_lktd.offline.dataset import Dataset, actions_in
 from sb3_coherent_lktd.posterior.lstd.encoding import embedded
 from sb3_coherent_lktd.posterior.predictor import EnsemblePolicy
 
-#: A random policy's draws at each row: of a Discrete action, for which many cost nothing later, and of others
+#: The actions drawn from a stochastic policy at each row: for a Discrete space, where draws are averaged into probabilities
+#: and cost nothing later, and for other spaces
 DISCRETE_DRAWS, DRAWS = 32, 6
+#: The number of observations that a policy is given at once
 _CHUNK = 1024
-#: The rows that are searched for an observation's mask
+#: The maximum number of rows that are searched for an observation's mask
 _SEARCHED = 20_000
 
 
 def read_policy(name: str, policy: Any) -> Any:
-    """Return ``None`` for the log's own behaviour."""
+    """Validate a policy argument and return it, or return ``None`` for ``"log"``, which means the behaviour policy."""
     if isinstance(policy, str) and policy.strip().lower() == "log":
         return None
     if not (hasattr(policy, "predict") or callable(policy)):
@@ -42,7 +44,7 @@ def owner_of(policy: Any) -> Any:
 
 
 def image_network(model: Any) -> BaseModel | None:
-    """Return the part of a model whose extractor has features for images."""
+    """Return the network of a model whose features extractor can be used for images, if it has one."""
     policy = getattr(model, "policy", model)
     parts = [getattr(policy, name, None) for name in ("q_net", "actor")]
     parts += [policy] if getattr(policy, "share_features_extractor", False) else []
@@ -51,7 +53,7 @@ def image_network(model: Any) -> BaseModel | None:
 
 @contextlib.contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
-    """Seed the generators that policies draw from, for a while."""
+    """Seed NumPy's and torch's global generators, which policies draw from, and restore them on exit."""
     state = np.random.get_state()
     with th.random.fork_rng(enabled=seed is not None):
         try:
@@ -67,9 +69,9 @@ def seeded(seed: int | None) -> Iterator[None]:
 def ask_all(
     policies: list[Any], log: Dataset, starts: Any, deterministic: bool, is_space_known: bool
 ) -> tuple[Dataset, list[tuple[Tensor, Tensor] | None]]:
-    """Return each policy's actions at the starts and after each row, as :class:`Points` has them.
+    """Return the dataset, and each policy's actions at the starts and at the next states, in the format of :class:`Points`.
 
-    The log that comes back has room for any Discrete action of theirs that it did not show.
+    If the dataset's Discrete action space was inferred, it is enlarged to include every action that the policies take.
     """
     places = (starts, masks_at(log, starts)), (log.next_observations, log.next_masks)
     is_open = isinstance(log.action_space, spaces.Discrete) and not (is_space_known or log.codec) and log.next_masks is None
@@ -82,7 +84,10 @@ def ask_all(
 
 
 def draws(policy: Any, log: Dataset, places: Any, deterministic: bool) -> list[np.ndarray]:
-    """Return (draws, n, dimensions) for each place. A policy is random if it answers the same rows in two ways."""
+    """Return the policy's (draws, n, dimensions) actions for each pair of observations and masks in ``places``.
+
+    A policy counts as stochastic if two calls on the same rows give different actions.
+    """
     some = [None if part is None else replay.rows(part, slice(None, None, len(log) // _CHUNK + 1)) for part in places[-1]]
     first, second = (policy_actions(policy, log, some[0], some[1], deterministic) for _ in range(2))
     is_random = not np.array_equal(first, second)
@@ -104,7 +109,10 @@ def _embedded(drawn: np.ndarray, log: Dataset) -> Tensor:
 def policy_actions(
     policy: Any, log: Dataset, observations: Any, masks: np.ndarray | None, deterministic: bool = True
 ) -> np.ndarray:
-    """Return (n, dimensions). A model gets the observations through its ``VecNormalize``, and others as they were logged."""
+    """Return the policy's (n, dimensions) actions.
+
+    An SB3 model gets the observations through its ``VecNormalize``. Other policies get them as they were logged.
+    """
     model, parts, is_function = owner_of(policy), [], not hasattr(policy, "predict")
     ask = policy if is_function else policy.predict
     takes_masks = masks is not None and "action_masks" in inspect.signature(ask).parameters
@@ -133,7 +141,7 @@ def policy_actions(
 
 
 def in_space(observations: Any, space: Any) -> Any:
-    """Undo a replay buffer's axis for a Discrete observation."""
+    """Return observations in the space's shape and dtype, without the axis that a replay buffer adds to Discrete ones."""
     if isinstance(space, spaces.Dict):
         return {key: in_space(observations[key], item) for key, item in space.items()}
     return observations.reshape(len(observations), *space.shape).astype(space.dtype, copy=False)
@@ -145,7 +153,7 @@ def _as_logged(batch: np.ndarray, example: np.ndarray) -> np.ndarray:
 
 
 def masks_at(log: Dataset, observations: Any) -> np.ndarray | None:
-    """Return the masks that the log shows at some observations. A row of ``False`` is one that it does not show."""
+    """Look up the action masks of some observations in the dataset. A row is all ``False`` if its mask is not found."""
     if log.next_masks is None:
         return None
 

@@ -1,4 +1,4 @@
-"""Find the rows of a log that hold a reset, and no step."""
+"""Find the rows of a dataset that record an environment's reset, and not a real transition."""
 
 from typing import Any
 
@@ -6,13 +6,14 @@ import numpy as np
 
 from sb3_coherent_lktd.common import replay
 
-#: The share of the ends that such a row has to follow. Where one environment's rows meet the next one's, there is none.
+#: Such rows must be found at this share of the episode ends. It is below 1 because there is none where one environment's rows
+#: meet the next one's.
 _MOST = 0.75
-#: A reset is a jump, if it is this many times as long as the step before it.
+#: A row is taken for a reset if the observation changes this many times as much as in the step before it.
 _JUMP = 3
-#: The chance below which rewards of 0 on all of those rows are no coincidence
+#: Rewards of 0 in all candidate rows count as evidence of resets if their probability by chance is below this.
 _CHANCE = 1e-3
-#: Two kinds of step differ if their means are so many standard errors apart, on up to so many rows.
+#: Two kinds of step differ if their means are ``_ERRORS`` standard errors apart, in up to ``_COMPARED`` rows of each.
 _ERRORS, _COMPARED = 3.5, 2000
 
 
@@ -21,8 +22,9 @@ def reset_rows(
 ) -> np.ndarray:
     """Flag the rows in which one of Gymnasium's vector environments resets, on the step after an episode's end.
 
-    Such a row leads on from the episode's last observation, pays nothing, and ends nothing.
-    A real step can look the same: in a process that is only cut into pieces, or if an end's row leads to the next start.
+    Such a row starts from the episode's last observation, has a reward of 0, and has neither end flag set. A real step can
+    look the same: in a continuing process that was only cut into episodes, or if an episode's last row leads to the next
+    start.
     """
     ends, resets = terminations | truncations, np.zeros(len(rewards), bool)
     after = np.flatnonzero(ends[:-1]) + 1
@@ -31,7 +33,8 @@ def reset_rows(
     if not len(rows) or len(rows) < _MOST * len(after):
         return resets
     jump, step = (_distances(observations, at, following, at).mean() for at in (rows, rows - 1))
-    # The log's first observation is a start, so it shows on which side of these rows the starts are.
+    # The dataset's first observation is a start state. Whether it recurs as these rows' observation or as their next
+    # observation shows on which side of them the episodes start.
     before, beyond = (
         np.count_nonzero(_distances(observations, 0 * rows, side, rows) == 0) for side in (observations, following)
     )
@@ -45,9 +48,10 @@ def reset_rows(
 
 
 def shifted_rows(observations: Any, following: Any, cut: np.ndarray, ordinary: np.ndarray) -> np.ndarray:
-    """Flag the rows that are cut short and lead to the next episode's start, as when a table is shifted by one row.
+    """Flag the truncated rows whose next observation is the next episode's start, as when a table was shifted by one row.
 
-    In a process that is only cut into pieces they lead there too, but by steps that are like any other.
+    That also holds in a continuing process that was only cut into episodes, so the rows are flagged only if their changes of
+    state differ from those of ordinary steps.
     """
     rows, shifted = np.flatnonzero(cut), np.zeros(len(cut), bool)
     others = np.flatnonzero(ordinary)[:: len(cut) // _COMPARED + 1]
@@ -63,7 +67,7 @@ def shifted_rows(observations: Any, following: Any, cut: np.ndarray, ordinary: n
 
 
 def _changes(observations: Any, following: Any, rows: np.ndarray) -> np.ndarray:
-    """Return (rows, numbers): how some of the features change, and by how much."""
+    """Return (rows, numbers): the signed and the absolute changes of a subset of the features."""
     pairs = replay.rows(observations, rows), replay.rows(following, rows)
     parts = replay.each(lambda a, b: (b.astype(float) - a).reshape(len(a), -1)[:, :: a[0].size // 100 + 1], *pairs)
     changes = np.hstack([*parts.values()]) if isinstance(parts, dict) else parts

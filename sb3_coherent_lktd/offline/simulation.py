@@ -1,6 +1,7 @@
-"""Play policies in a model of the task that was learned from a log.
+"""Roll out policies in a model of the task that was learned from a dataset.
 
-Its errors are of another kind than those of the solve, and it sees what no single step shows: where a policy ends up.
+Its errors are of a different kind from those of the LSTD estimate, and it shows where a policy ends up after many steps, which
+no single transition does.
 """
 
 import math
@@ -18,14 +19,16 @@ from sb3_coherent_lktd.offline.dataset import Dataset
 from sb3_coherent_lktd.offline.dynamics import MEMBERS, Regressor
 from sb3_coherent_lktd.posterior.lstd import encoding, kernel, steps, support
 
-#: A log needs so many rows, and at most so many numbers in an observation. The model learns from at most so many rows.
+#: Simulation needs at least ``MIN_ROWS`` rows, and at most ``MAX_FEATURES`` numbers in an observation. The model is trained on
+#: at most ``MAX_ROWS`` rows.
 MIN_ROWS, MAX_FEATURES, MAX_ROWS = 500, 256, 200_000
-#: The episodes that each member plays, the horizons that they last, and the steps between two looks at where they are
+#: The episodes that each member plays, their length in horizons, and the steps between two out-of-distribution tests
 EPISODES, HORIZONS, LOOK_INTERVAL = 64, 4, 4
-#: The blocks of successive rows, which are dealt to the members to leave out
+#: The rows are cut into this many contiguous blocks, which are assigned to the members in turn as held-out data.
 _BLOCKS = 5 * MEMBERS
-#: A simulated state may leave the logged ones' range by this share of it.
+#: A simulated state may exceed the range of the logged states by this share of that range.
 _MARGIN = 0.25
+#: The number of logged states that represent the data in the out-of-distribution test
 _LANDMARKS = 1000
 
 #: From (n, ...) observations to (n, dimensions) actions, as a buffer holds them
@@ -35,12 +38,15 @@ Policy = Callable[[np.ndarray], np.ndarray]
 class Rollouts(NamedTuple):
     #: (members, episodes), the discounted returns
     returns: np.ndarray
-    #: The share of the discounted steps that come after an episode has left the data
+    #: The share of the discounted steps that come after an episode has gone out of distribution
     unseen: float
 
 
 def can_simulate(log: Dataset) -> bool:
-    """Masks are unknown at simulated states, and the model does not draw images. States that repeat need no model."""
+    """Whether the dataset is large enough to simulate, and has vector observations that seldom repeat and no action masks.
+
+    Masks are unknown at simulated states, the model cannot generate images, and states that repeat need no model.
+    """
     space = log.observation_space
     is_vector = isinstance(space, spaces.Box) and not encoding.has_images(space) and spaces.flatdim(space) <= MAX_FEATURES
     if not is_vector or len(log) < MIN_ROWS or log.next_masks is not None:
@@ -49,7 +55,7 @@ def can_simulate(log: Dataset) -> bool:
 
 
 def play_all(log: Dataset, policies: list[Any], starts: np.ndarray, gamma: float, deterministic: bool) -> list[Rollouts]:
-    """Play the user's policies, of which ``None`` is the log's behaviour."""
+    """Return the rollouts of the cloned behaviour policy, and then those of each policy. ``None`` is the behaviour policy."""
     simulator = Simulator(log)
 
     def scaled(policy: Any) -> Policy:
@@ -60,7 +66,7 @@ def play_all(log: Dataset, policies: list[Any], starts: np.ndarray, gamma: float
 
 
 class Simulator:
-    """An ensemble of models of the dynamics, and one of the log's behaviour."""
+    """An ensemble of dynamics models, and an ensemble that clones the behaviour policy."""
 
     def __init__(self, log: Dataset) -> None:
         rows = slice(None, None, math.ceil(len(log) / MAX_ROWS))
@@ -85,9 +91,10 @@ class Simulator:
         return steps.in_chunks(lambda part: self.behaviour(part.expand(MEMBERS, -1, -1)).means.mean(0), states, size=2048)
 
     def _inputs(self, states: Tensor, actions: Tensor) -> Tensor:
-        """Give the model the usual action and the departure from it, and not the action itself.
+        """Return the dynamics model's inputs. A Box action is split into the behaviour policy's mean and the deviation.
 
-        A controller's action is a function of the state. A model would read the state from it, and take that for its effect.
+        A controller's action is nearly a function of the state. Given the action itself, a model would infer the state from
+        it, and mistake the state's effect for the action's.
         """
         if self.sizes:
             parts = [2 * th.eye(size)[column.long()] for size, column in zip(self.sizes, actions.T, strict=True)]
@@ -103,7 +110,7 @@ class Simulator:
         return th.stack([part.argmax(1) for part in scores.split(self.sizes, 1)], 1)
 
     def play(self, policy: Policy | None, starts: np.ndarray, gamma: float) -> Rollouts:
-        """Every call meets the same starts and the same noise. ``None`` plays the model of the log's behaviour."""
+        """Roll out a policy, or the cloned behaviour policy for ``None``. Every call uses the same starts and noise."""
         task, own = (th.Generator().manual_seed(seed) for seed in (0, 1))
         states = _flat(starts[np.arange(EPISODES) * len(starts) // EPISODES]).repeat(MEMBERS, 1)
         weights, has_left, reach = th.ones(len(states)), th.zeros(len(states), dtype=th.bool), support.reach(self.landmarks)
@@ -121,7 +128,7 @@ class Simulator:
             states, going_on = self.states.possible(states + changes * self.states.std), logits.softmax(2)[..., 0].flatten()
             if (weights := weights * gamma * going_on).max() < 1e-3:
                 break
-        # What is left is a few per cent of the return, which goes on at the last reward.
+        # The remaining steps make up a few per cent of the return. Extrapolate them with the last reward.
         totals += weights * rewards / (1 - gamma * going_on).clamp(min=1 / returns.MAX_HORIZON)
         return Rollouts(totals.view(MEMBERS, -1).double().numpy(), unseen / seen)
 
@@ -130,7 +137,7 @@ class Simulator:
 
 
 class _Range:
-    """What the columns of some (n, columns) values are like."""
+    """The range, the mean and the spread of each column of (n, columns) values, and whether it is binary or integer."""
 
     def __init__(self, values: Tensor) -> None:
         self.low, self.high, self.mean = values.amin(0), values.amax(0), values.mean(0)
@@ -141,7 +148,7 @@ class _Range:
         return (values - self.mean) / self.std
 
     def possible(self, values: Tensor) -> Tensor:
-        """Return the nearest values of the same kind, since a policy may test a flag or look a count up."""
+        """Clip values to near the logged range. Round binary and integer columns, which a policy may test or index with."""
         margin = _MARGIN * (self.high - self.low)
         values = values.nan_to_num().clamp(self.low - margin * ~self.is_whole, self.high + margin * ~self.is_whole)
         flags = th.where(2 * values > self.low + self.high, self.high, self.low)

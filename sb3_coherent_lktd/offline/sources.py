@@ -1,4 +1,4 @@
-"""Bring each form of logged data to one: named arrays, with a row for each transition."""
+"""Convert each form of logged data to a common one: named arrays, with a row for each transition."""
 
 import dataclasses
 import os
@@ -25,6 +25,7 @@ Data = Any
 
 REQUIRED = ("observations", "actions", "rewards", "next_observations", "terminations")
 OPTIONAL = ("truncations", "action_masks", "next_action_masks")
+#: D4RL's names for two of the keys
 _D4RL = {"terminals": "terminations", "timeouts": "truncations"}
 _TABLES = ".csv", ".tsv", *files.WORKBOOKS, *files.PARQUET
 _TAKEN = (
@@ -37,7 +38,7 @@ class Source(NamedTuple):
     columns: dict[str, Any]
     observation_space: spaces.Space | None = None
     action_space: spaces.Space | None = None
-    #: Rows that start a history, but no episode
+    #: Rows that are the first of an environment's stored steps, but may lie in the middle of an episode
     mid_episode: tuple[int, ...] = ()
     schema: Schema | None = None
 
@@ -51,8 +52,8 @@ def read(
 ) -> Source:
     """Read data for a model, whose space and schema are given if it has them.
 
-    :param observation_space: Of a Minari dataset's Dict, only its keys are read.
-    :param is_box: Whether a table's actions are a range, even if they are numbers with few values.
+    :param observation_space: If it is a Dict, only its keys are read from a Minari dataset's observations.
+    :param is_box: Whether to treat a table's numeric actions as continuous, even if they have few distinct values.
     """
     if isinstance(data, Log):
         schema = dataclasses.replace(schema, actions=schema.actions or data.schema.actions) if schema else data.schema
@@ -88,7 +89,10 @@ def read(
 
 
 def _check_scaled(buffer: ReplayBuffer) -> None:
-    """SB3's algorithms store a Box's actions scaled to [-1, 1], while ``add`` stores whatever it is given."""
+    """Raise an error if a buffer's Box actions may be unscaled.
+
+    SB3's algorithms store them scaled to [-1, 1], but ``add`` stores whatever it is given.
+    """
     space, actions = buffer.action_space, buffer.actions[: buffer.size()]
     if not isinstance(space, spaces.Box) or not actions.size or getattr(buffer, "actions_are_scaled", False):
         return
@@ -107,13 +111,13 @@ def _check_scaled(buffer: ReplayBuffer) -> None:
 def _load_buffer(path: Path) -> Any:
     try:
         return load_from_pkl(path)
-    except (pickle.UnpicklingError, EOFError, ValueError, IndexError, KeyError) as error:  # Which one goes by the first bytes.
+    except (pickle.UnpicklingError, EOFError, ValueError, IndexError, KeyError) as error:  # The type depends on the content.
         hint = " Open a Minari dataset with `minari.load_dataset`." * (path.suffix.lower() in (".h5", ".hdf5"))
         raise ValueError(f"{path} is no saved replay buffer. `data` must be {_TAKEN}.{hint}") from error
 
 
 def transition_bytes(space: spaces.Space) -> int:
-    """Return what one transition takes in a replay buffer."""
+    """Return the bytes that one transition takes in a replay buffer."""
     parts: Any = space.values() if isinstance(space, spaces.Dict) else [space]
     if not all(isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary) for part in parts):
         checks.refuse("observation_space", space, "one that SB3 takes: of arrays, or a Dict of such")
@@ -137,7 +141,7 @@ def _from_mapping(data: Mapping[str, Any]) -> Source:
 
 
 def _by_name(source: Source, schema: Schema | None) -> Source:
-    """Where the observations are DataFrames, go by their columns' names. The next ones may have other names."""
+    """Encode observations that are DataFrames by their column names. Next observations with other names go by position."""
     first, following = (source.columns[key] for key in ("observations", "next_observations"))
     if not isinstance(first, pd.DataFrame):
         return source
@@ -155,7 +159,7 @@ def key_of(name: str, columns: Mapping[str, Any]) -> str:
 
 
 def from_buffer(buffer: ReplayBuffer) -> Source:
-    """Lay the environments' histories end to end, oldest first."""
+    """Return a buffer's transitions, one environment after another, and oldest first within each."""
     count = buffer.size() - (buffer.optimize_memory_usage and buffer.full)
     rows = (buffer.pos - count + np.arange(count)) % buffer.buffer_size
 
@@ -181,13 +185,13 @@ def from_buffer(buffer: ReplayBuffer) -> Source:
         columns["actions"] = space.low.ravel() + (columns["actions"] + 1) / 2 * (space.high - space.low).ravel()
     if (masks := replay.next_masks(buffer)) is not None:
         columns["stored_masks"] = column(masks)
-    # Nothing tells a buffer that is just full from one that has gone round a whole number of times.
+    # A full buffer may have wrapped around a whole number of times, so its oldest rows cannot be assumed to start episodes.
     overwritten = tuple(range(0, len(dones), max(count, 1))) if buffer.full else ()
     return Source(columns, buffer.observation_space, space, overwritten)
 
 
 def _step_masks(masks: np.ndarray, actions: np.ndarray) -> dict[str, np.ndarray]:
-    """Name masks that have one row for each step. Those from before the steps allow every action that was taken."""
+    """Return masks with one row per step under their key. They precede the steps if they allow every action that was taken."""
     allow = actions.ndim > 1 or masks.reshape(len(masks), -1)[np.arange(len(masks)), actions.astype(int)].all()
     return {"action_masks" if allow else "next_action_masks": masks}
 

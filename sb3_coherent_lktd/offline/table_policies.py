@@ -1,4 +1,4 @@
-"""Ask policies what they would do at the rows of a table, for the analysis of tables to value them."""
+"""Query policies at the rows of a table, so that ``tables.analysis`` can evaluate them."""
 
 import dataclasses
 from typing import Any
@@ -13,9 +13,9 @@ from sb3_coherent_lktd.tables.schema import Schema
 
 
 def shared_schema(log: Log, policies: list[Any], is_box: bool) -> Schema:
-    """Return the log's observations, with the earlier rows that any policy looks at, and with the first model's actions.
+    """Return the table's schema, with every lag that some policy uses, and with the first model's action columns.
 
-    That model may know actions that this table lacks.
+    The model's action columns are used because it may know actions that this table lacks.
     """
     known = [schema for schema in map(_schema_of, policies) if schema and schema.actions]
     schema = dataclasses.replace(log.schema, actions=known[0].actions) if known else log.schema
@@ -25,7 +25,10 @@ def shared_schema(log: Log, policies: list[Any], is_box: bool) -> Schema:
 
 
 def actions_at_rows(policy: Any, log: Log, shared: Schema, deterministic: bool, max_storage_mb: float) -> np.ndarray:
-    """Return (draws, the table's rows, dimensions), as the shared schema encodes actions. A model reads by its own schema."""
+    """Return a policy's actions, (draws, the table's rows, dimensions), as the shared schema encodes them.
+
+    A model that has its own schema gets its observations encoded by that one.
+    """
     own = _schema_of(policy)
     is_box = isinstance((own if own and own.actions else shared).action_space, spaces.Box)
     source = sources.read(log, max_storage_mb, schema=own or shared.with_lags({}), is_box=is_box)

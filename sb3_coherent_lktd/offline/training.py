@@ -1,4 +1,4 @@
-"""Fill a replay buffer from a log, and train on it with no environment."""
+"""Fill a replay buffer from a dataset, and train on it with no environment."""
 
 import dataclasses
 import time
@@ -26,32 +26,33 @@ from sb3_coherent_lktd.tables.schema import Schema
 
 SelfOffline = TypeVar("SelfOffline", bound="OfflineAlgorithm")
 
-#: The updates between two writings of the logs, and between two fits of the safe policy
+#: The updates between two dumps of the metrics, and between two fits of the safe policy
 LOG_INTERVAL = 500
-#: The steps of such a fit, and of the last one
+#: The gradient steps of an intermediate fit of the safe policy, and the most steps of the final one
 FEW_STEPS, LAST_STEPS = 150, 2000
-#: The values have settled when they move by less than this share in such an interval, after so many updates and passes.
+#: By default training stops when the mean value changes by less than a share ``SETTLED`` in one such interval. It first makes
+#: ``MIN_UPDATES`` updates and ``MIN_PASSES`` passes over the data (or half of ``MAX_UPDATES``, if that is fewer).
 SETTLED, MIN_UPDATES, MIN_PASSES, MAX_UPDATES = 0.01, 2000, 10, 20_000
-#: The room that a log's buffer has by default for steps of its own
+#: The default room in the buffer, beyond the dataset, for transitions that the model collects later
 SPARE_ROOM = 100_000
 
 
 class _Spaces(gym.Env[Any, Any]):
-    """SB3's callbacks ask for the training environment, if only to count it."""
+    """An environment that has only spaces. SB3's callbacks need a training environment, if only to read ``num_envs``."""
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
 
 
 class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
-    """It comes before the SB3 algorithm in a class's bases."""
+    """A mixin for training on logged data. It must come before the SB3 algorithm in a class's bases."""
 
     max_storage_mb: Any
     #: What the columns mean, if the model was made from a table
     schema: Schema | None = None
     #: Whether ``learn_offline`` is running
     _is_offline = False
-    #: Whether the observation space is only what a log showed, so that an environment's may take its place
+    #: Whether the observation space was only inferred from a dataset, so that an environment's space may replace it
     _space_is_guessed = False
     #: Whether the weights were trained offline with no ``VecNormalize``
     _learned_raw_log = False
@@ -75,7 +76,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         self._extend([logged] + [logged.last()] * (-len(logged) % self.n_envs))
 
     def _extend(self, parts: list[dataset.Dataset], room: int = 0) -> None:
-        """Append to the buffer, and leave room for so many more transitions."""
+        """Append datasets to the buffer, and leave space for ``room`` more transitions."""
         buffer: Any = self.replay_buffer
         total = buffer.size() * buffer.n_envs + sum(map(len, parts)) + room
         sources.check_size(total, self.observation_space, self.max_storage_mb)
@@ -90,17 +91,17 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         self.replay_buffer = buffer if self.n_envs == 1 else deal_out(buffer, self.n_envs)
 
     def _store_transition(self, replay_buffer: Any, *args: Any, **kwargs: Any) -> None:
-        """A buffer that holds a log grows, where SB3's would overwrite its oldest rows."""
+        """Store a transition. A full buffer that holds a dataset grows, whereas SB3's would overwrite its oldest rows."""
         if getattr(replay_buffer, "holds_log", False) and replay_buffer.full:
             self._extend([], room=replay_buffer.size() * replay_buffer.n_envs // 2 + self.n_envs)
-            vars(replay_buffer).update(vars(self.replay_buffer))  # SB3's loop goes on with the object that it has.
+            vars(replay_buffer).update(vars(self.replay_buffer))  # SB3's rollout loop keeps using the old object.
             self.replay_buffer = replay_buffer
         super()._store_transition(replay_buffer, *args, **kwargs)
 
     def learn_offline(
         self: SelfOffline, n_updates: int | None = None, callback: MaybeCallback = None, progress_bar: bool = False
     ) -> SelfOffline:
-        """Train on the replay buffer as it is. For callbacks and logs, each update is one of ``num_timesteps``.
+        """Train on the replay buffer as it is. For callbacks and metrics, each update adds one to ``num_timesteps``.
 
         :param n_updates: By default it trains until the values have settled, and for at most 20,000 updates.
         """
@@ -129,7 +130,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         return self
 
     def _run_offline(self, n_updates: int, is_open: bool, callback: BaseCallback) -> None:
-        """:param is_open: Whether to stop as soon as the values have settled."""
+        """Make up to ``n_updates`` updates. If ``is_open``, stop as soon as the values have settled."""
         assert self.replay_buffer is not None
         rows, before = self.replay_buffer.size() * self.n_envs, th.tensor(th.inf)
         least = min(max(MIN_PASSES * rows // self.batch_size, MIN_UPDATES), MAX_UPDATES // 2)
@@ -161,10 +162,10 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
             return ChoiceCritic(self).values(samples.observations, samples.actions)
 
     def _fit_to_log(self, steps: int) -> None:
-        """Bring whatever a subclass fits to the log, beside its critic, up to date with so many steps."""
+        """A hook for subclasses: train whatever is fitted to the dataset besides the critic, for ``steps`` gradient steps."""
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        self._is_offline = False  # A callback may have copied the model.
+        self._is_offline = False  # The flag is still set in a copy that a callback made during `learn_offline`.
         if self._learned_raw_log and self._vec_normalize_env is not None:
             warnings.warn("The model learned from a log in the task's own units, and VecNormalize undoes that.", stacklevel=2)
             self._learned_raw_log = False
@@ -176,7 +177,9 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
     def get_env(self) -> VecEnv | None:
         if not self._is_offline or (self.env is not None and self.n_envs == 1):
             return self.env
-        if self.env is not None:  # Callbacks count an update as a step of every environment, and look for VecNormalize.
+        if self.env is not None:
+            # Callbacks would count an update as one step per environment, so show them a copy with `num_envs` = 1. It keeps
+            # the class, because they also look for VecNormalize.
             single = object.__new__(type(self.env))
             vars(single).update(vars(self.env), num_envs=1)
             return single
@@ -185,7 +188,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         return self._stand_in
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        """Set the environment, as in SB3. Its bounds and number types replace those that were guessed from a log."""
+        """Set the environment, as in SB3. Its observation bounds and dtypes replace any that were inferred from a dataset."""
         env = self._wrap_env(env, self.verbose)
         if self._space_is_guessed and _fits(env.observation_space, self.observation_space):
             real: Any = env.observation_space

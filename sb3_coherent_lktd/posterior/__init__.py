@@ -1,1 +1,1 @@
-"""Parameter samples, and what they say of the Q-values."""
+"""The uncertainty of Q-values: ensembles of weight samples, calibrated and LSTD estimates, and their summaries and plots."""

@@ -1,9 +1,9 @@
-"""The networks' own Q-values, corrected by the returns that really followed in the latest episodes, which also set the width.
+"""Calibrate the networks' Q-values on the returns of the latest episodes, which also set the width of the intervals.
 
-The episodes were played with exploration, so each state has two estimates of the policy's return. One is the return that
-followed. The other adds what the networks think that each later exploratory action has cost, which is Q(λ) with λ = 1. The
-first is too low by the true cost. The second is too high, since a policy takes the very actions that its networks overrate.
-So the truth is taken to lie between them.
+The episodes were played with exploration, so each state has two estimates of the policy's return. The first is the observed
+return, which is too low by the true cost of exploring. The second adds back what the networks think each later exploratory
+action has cost, which is Q(λ) with λ = 1. It is too high, because a policy takes exactly the actions that its networks
+overestimate. The true value is assumed to lie between the two.
 """
 
 from dataclasses import dataclass
@@ -21,22 +21,24 @@ from sb3_coherent_lktd.posterior.lstd import encoding, kernel, support
 from sb3_coherent_lktd.posterior.lstd.encoding import Rows
 from sb3_coherent_lktd.posterior.summary import DRAWS, Draws
 
-#: The errors are summarized at so many levels of the networks' value, each over this share of the rows on either side.
+#: The errors are summarized at ``LEVELS`` quantiles of the networks' value, each with a Gaussian window whose standard
+#: deviation is a share ``BANDWIDTH`` of the rows.
 LEVELS, BANDWIDTH = 16, 0.05
-#: The values are moved only so far that this share of the returns speaks for them, since the networks are often right.
+#: A value is corrected only until this share of the returns lies on each side of it, since the networks are often right.
 AGREEMENT = 0.35
-#: A standard deviation over the median absolute error, as for a normal distribution. Medians are used because exploration
-#: causes rare disasters that the policy itself would not have.
+#: The ratio of the standard deviation to the median absolute error in a normal distribution. Medians are used because
+#: exploration causes rare, large losses that the policy itself would not have.
 STD_PER_MEDIAN = 1.48
-#: The standard deviation of an action's advantage, as a share of what the networks say that it is
+#: The standard deviation of an action's advantage, as a share of the advantage that the networks predict
 ADVANTAGE_ERROR = 0.5
-#: The standard deviation of what a policy gains over episodes that never followed it, as a share of the size of a return.
-#: Networks that have not learned see no such gain. It falls with the square of the share of actions that were not its own.
+#: The standard deviation of a policy's gain over episodes that never followed it, as a share of the typical size of a return.
+#: Untrained networks predict no such gain. It is scaled by the squared share of logged actions that were not the policy's.
 OFF_POLICY_ERROR = 0.5
-#: An action is out of distribution at this many times the largest distance of a tried one from the policy's.
+#: An action is out of distribution if it is this many times as far from the policy's action as any logged action was.
 FAR_ACTION = 1.5
-#: The states that stand for the data
+#: The number of states that are kept to represent the data in the out-of-distribution test
 LANDMARKS = 256
+#: The half-width of a 95% normal interval, in standard deviations
 _Z95 = 1.96
 
 
@@ -45,7 +47,7 @@ class Errors(NamedTuple):
 
     low: np.ndarray
     high: np.ndarray
-    #: The share of that return which was observed, and not cut off by a time limit or by the present
+    #: The discounted share of the return that was observed, and not cut off by a time limit or by the end of the data
     observed: np.ndarray
 
 
@@ -53,11 +55,11 @@ class Errors(NamedTuple):
 class CalibratedValues:
     #: (levels,), the networks' values in rising order
     levels: Tensor
-    #: (4, levels): the correction there, the standard deviations below and above, and that of a TD error
+    #: (4, levels): the correction at each level, the standard deviations below and above, and that of a TD error
     table: Tensor
-    #: (coordinates,), the largest distance between an embedded action that was tried and the policy's own
+    #: (coordinates,), the largest distance between a logged action and the policy's action, both embedded
     deviations: Tensor
-    #: Some normalized states, and their normalization
+    #: Normalized states that represent the data, and the shift and factor that normalize a state
     landmarks: Tensor
     shift: Tensor
     factor: Tensor
@@ -81,8 +83,8 @@ class CalibratedValues:
         correction, below, above, td_error = (np.interp(state_values, self.levels, row) for row in self.table.numpy())
         means = (state_values.clip(*self.bounds) + correction).clip(*self.bounds)
         is_far = ~self.supports(critic, query.observations)
-        # The draws are the same in every call. Each has one error for the state, one for the size of all advantages, and a
-        # slope along the actions, so that an action which is near the policy's has nearly its value.
+        # The draws are the same in every call. Each has one error for the state's value, one for the size of all advantages,
+        # and a random slope in action space, so that an action near the policy's has nearly the same value.
         rng, quantiles = np.random.default_rng(0), special.ndtri((np.arange(DRAWS) + 0.5) / DRAWS)
         common, *others = rng.permuted(np.tile(quantiles, (3 + len(self.deviations), 1)), axis=1)[..., None]
         slopes = np.concatenate(others[2:], 1)
@@ -95,7 +97,7 @@ class CalibratedValues:
             is_untried = (np.abs(offsets) > FAR_ACTION * self.deviations.numpy() + 1e-3).any(1)
             own = np.hypot(ADVANTAGE_ERROR * advantages, self.size * is_untried)
             stds = np.hypot([below, above], self.size * is_far)
-            # No 95% interval needs to reach past a bound.
+            # Limit the standard deviations, so that a 95% interval ends at the bounds on the return.
             room = np.array([mean - self.bounds[0], self.bounds[1] - mean]) * (1 + 1e-3) / _Z95
             lower, upper = np.minimum(stds, room)
             samples[..., index] = mean + common * np.where(common < 0, lower, upper) + others[0] * own
@@ -113,12 +115,12 @@ def return_errors(
     taken: np.ndarray,
     following: np.ndarray,
 ) -> Errors:
-    """Set returns beside the networks' values, for rows that are in order.
+    """Return the errors of the networks' values against the two estimates of the return, for rows that are in time order.
 
-    A return that is cut off ends with the networks' value. That is taken to be as wrong as the first one, so the part that
-    was observed shows only its own share of the error.
+    A truncated return is bootstrapped with the networks' value. That value is assumed to have the same error as the row's own,
+    so the difference shows only the observed share of the error, and is divided by that share.
 
-    :param values: The networks' values of each row's state. ``taken`` are those of its action, and ``following`` those of
+    :param values: The networks' value of each row's state. ``taken`` has their value of its action, and ``following`` that of
         its next state.
     """
     targets = rewards + discounts * following
@@ -136,8 +138,11 @@ def calibrate(
     rewards: np.ndarray,
     discounts: np.ndarray,
 ) -> CalibratedValues:
-    """:param rows: The latest steps, with whether each leads to the next, and with more weight on the newest.
-    :param sample: Some steps of the whole buffer. The rewards and the discounts are those of all of its steps.
+    """Compare the networks' values with the latest returns, and return the calibrated estimate.
+
+    :param rows: The latest transitions. ``continues`` says whether each leads to the next row, and ``weights`` favour the
+        newest.
+    :param sample: A sample of the whole buffer. ``rewards`` and ``discounts`` are those of all transitions in the buffer.
     """
     bounds, size = returns.possible_returns(rewards, discounts), returns.return_size(rewards, discounts) or 1.0
     own, values, taken, following = _networks_values(critic, rows, continues)
@@ -154,13 +159,14 @@ def calibrate(
         local = weights * errors.observed * (np.exp(-0.5 * ((ranks - centre) / BANDWIDTH) ** 2) + 1e-9)
         table.append(_summary(errors, td_errors, local))
     stats = np.array(table).T
-    # Few episodes make the width itself uncertain, and may all have missed an outcome that is as large as a whole return.
+    # With few episodes the standard deviations are themselves uncertain, and every episode may have missed an outcome as large
+    # as a whole return.
     recent = _independent_returns(row_discounts) * weights.sum() ** 2 / (weights @ weights) / len(weights)
     unseen = size / (_Z95 * _independent_returns(discounts))
     stats[1:3] = np.hypot(stats[1:3] * special.stdtrit(max(recent, 1.0), 0.975) / _Z95, unseen)
     offsets = (critic.embedded(rows.actions) - own)[:, 0]
     off_policy = min(float(np.average(offsets.square().sum(1) / 2, weights=weights)), 1.0)
-    sides = slice(2 if critic.is_optimal else 1, 3)  # Q* is never below what the episodes got.
+    sides = slice(2 if critic.is_optimal else 1, 3)  # Q* is never below the value of the behaviour policy.
     stats[sides] = np.hypot(stats[sides], OFF_POLICY_ERROR * off_policy**2 * size)
 
     states = critic.features(sample.observations)
@@ -175,7 +181,7 @@ def calibrate(
 
 
 def _summary(errors: Errors, td_errors: np.ndarray, weights: np.ndarray) -> list[float]:
-    """Return one column of the table. The means have a say too, since a median would miss a reward that is rare."""
+    """Return one column of ``CalibratedValues.table``. It uses means as well as quantiles, which would miss a rare reward."""
     low, high = (float(np.average(part, weights=weights)) for part in errors[:2])
     least, most = (
         min(_quantile(errors.low, weights, AGREEMENT), low),
@@ -195,7 +201,7 @@ def _networks_values(critic: Critic, rows: Rows, continues: np.ndarray) -> tuple
     taken = critic.for_all(critic.values, rows.observations, rows.actions)
     if (
         rows.next_masks is not None
-    ):  # A buffer lacks the masks at the starts, where only the action taken is sure to be allowed.
+    ):  # The buffer has no masks for the first states of episodes, so only the action taken is known to be allowed.
         values[starts] = taken[starts]
     return actions, values.double().numpy(), taken.double().numpy(), following.double().numpy()
 

@@ -1,4 +1,4 @@
-"""An ensemble for a stock DQN."""
+"""A callback that collects an ensemble from SB3's own DQN."""
 
 import os
 import time
@@ -20,11 +20,12 @@ SAVE_INTERVAL = 60
 
 
 class QEnsembleCallback(EnsemblePredictor, BaseCallback):
-    """Collect an ensemble from a stock ``DQN``, and answer ``predict_q`` from it. It goes on across calls of ``learn``.
+    """Collect an ensemble from a stock ``DQN``, and answer ``predict_q`` from it. The ensemble persists across ``learn``
+    calls.
 
     :param ensemble_size: How many samples are kept. By default as many as fit in 32 MB, and at most 1,000.
     :param ensemble_interval: The updates between two samples. By default a full ensemble spans 5,000.
-    :param max_storage_mb: Most memory for the ensemble.
+    :param max_storage_mb: The limit on the ensemble's memory.
     :param save_path: Where to :meth:`save`: when training ends, and before that once a minute and whenever the model is saved.
     """
 
@@ -59,7 +60,7 @@ class QEnsembleCallback(EnsemblePredictor, BaseCallback):
         self.ensemble = ensemble
 
     def _on_training_start(self) -> None:
-        self._unhook("step", "save")  # No callback is told of Ctrl-C, so the last run may have left its hooks.
+        self._unhook("step", "save")  # Ctrl-C skips `on_training_end`, so the last run may have left its hooks.
         self._run, self._next_save = self.model.start_time, 0.0
         self._hooks["save"] = self._owner.policy.optimizer.register_state_dict_pre_hook(lambda _: self._save_progress())
 

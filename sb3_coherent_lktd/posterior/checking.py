@@ -1,4 +1,4 @@
-"""Set ``predict_q`` beside the returns that the deterministic policy really gets."""
+"""Compare the intervals of ``predict_q`` with the returns that the deterministic policy gets in the environment."""
 
 import math
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ from sb3_coherent_lktd.common.normalization import Normalizer
 from sb3_coherent_lktd.posterior.lstd import encoding
 from sb3_coherent_lktd.posterior.lstd.steps import in_chunks
 
-#: An episode is cut off after so many horizons, in case its environment has no time limit.
+#: An episode is cut off after this many horizons (but at least 1,000 steps), in case the environment has no time limit.
 MAX_HORIZONS = 20
-#: Most states that are checked
+#: The maximum number of states that are checked
 MAX_STATES = 4000
 
 
@@ -32,7 +32,7 @@ class IntervalCheck:
     error: float
     #: The mean width of the intervals
     width: float
-    #: The standard deviation of a single return around the expected one. Errors far below it do not show.
+    #: The standard deviation of a single return around the expected one. Errors far below it cannot be detected.
     noise: float
     #: The root mean square of the returns
     size: float
@@ -56,12 +56,13 @@ class _Episode(NamedTuple):
 
 
 def check_intervals(model: Any, env: GymEnv, n_episodes: int = 20, level: float = 0.95) -> IntervalCheck:
-    """Roll the deterministic policy out, and say how true the intervals of ``predict_q`` were at the states that it visited.
+    """Roll out the deterministic policy, and measure the coverage and the error of ``predict_q`` at the visited states.
 
-    Where ``predict_q`` speaks of Q*, the policy's return is only a lower bound, until the policy is near the best.
+    If ``predict_q`` estimates Q*, the policy's return is only a lower bound on the true value until the policy is near
+    optimal.
 
-    :param model: One with ``predict_q``, or a ``QEnsembleCallback``. It is not trained.
-    :param env: As for SB3's ``evaluate_policy``. The model's own ``VecNormalize`` is applied unless it has one.
+    :param model: A model with ``predict_q``, or a ``QEnsembleCallback``. The check does not train it.
+    :param env: As for SB3's ``evaluate_policy``. If it has no ``VecNormalize``, the model's own is applied.
     :param n_episodes: At least 2, since a single return's noise is measured by comparing episodes.
     :param level: The probability in the intervals.
     """
@@ -72,28 +73,29 @@ def check_intervals(model: Any, env: GymEnv, n_episodes: int = 20, level: float 
     level, owner = checks.between(0, 1)("level", level), getattr(model, "_owner", model)
     visits = roll_out(owner, env, n_episodes)
     q = model.predict_q(visits.observations, level=level, **{} if visits.masks is None else {"action_masks": visits.masks})
-    # With choices alone there is a value for each option. Those of the first choice hold the policy's other choices.
+    # With only discrete actions, `predict_q` gives a value for each option. Take the option chosen in the first dimension,
+    # whose value assumes the policy's own actions in the other dimensions.
     taken: Any = ... if np.ndim(q.mean) == 1 else (np.arange(len(visits.returns)), visits.actions[:, 0].astype(int))
     mean, lower, upper = (np.asarray(part, float)[taken] for part in (q.mean, q.lower, q.upper))
     return compare(visits, owner.observation_space, mean, lower, upper, level)
 
 
 def compare(visits: Visits, space: Any, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray, level: float) -> IntervalCheck:
-    """Shrink the returns' errors to what is left of them without the noise, and count those that the intervals hold."""
+    """Estimate the expected returns by shrinking the noise out of the observed errors, and score the intervals on them."""
     errors, episodes = visits.returns - mean, visits.episodes
     count = len(np.unique(episodes))
     variance, standard_error = _noise_variance(encoding.all_features(visits.observations, space, None), errors, episodes)
-    # The mean error has noise of its own, which the episodes' means show.
+    # The mean error is itself noisy. Its variance is estimated with the episodes as clusters.
     bias = errors.mean()
     bias_variance = np.square(np.bincount(episodes, errors - bias)).sum() / len(errors) ** 2 * count / (count - 1)
 
     def without_noise(margin: float) -> np.ndarray:
-        """:param margin: The standard errors by which the noise is taken to be larger than measured."""
+        """Return the errors without their noise, which is taken to be ``margin`` standard errors above its estimate."""
         shared = math.sqrt(max(bias**2 - (1 + margin**2) * min(bias_variance, variance), 0))
         own = math.sqrt(max(1 - (variance + margin * standard_error) / (errors.var() or 1.0), 0))
         return math.copysign(shared, bias) + own * (errors - bias)
 
-    # An interval fails only if the episodes show that it does, and rounding does not count.
+    # An interval counts as a miss only if the miss is beyond both the sampling noise and rounding error.
     truth, size = mean + without_noise(2), float(np.sqrt(np.square(visits.returns).mean()))
     covered = (lower - 1e-4 * size <= truth) & (truth <= upper + 1e-4 * size)
     error = float(np.sqrt(np.square(without_noise(0)).mean()))
@@ -101,14 +103,17 @@ def compare(visits: Visits, space: Any, mean: np.ndarray, lower: np.ndarray, upp
 
 
 def _noise_variance(features: th.Tensor, errors: np.ndarray, episodes: np.ndarray) -> tuple[float, float]:
-    """Return half the mean squared difference between the errors at like states of two episodes, and its standard error."""
+    """Return the noise variance of a return, and its standard error.
+
+    It is half the mean squared difference between the error at a state and that at the nearest state of another episode.
+    """
     normalizer, generator = Normalizer(features.shape[1]), th.Generator().manual_seed(0)
     normalizer.follow(features, 1, pooled=False)
     states, groups = normalizer(features), th.as_tensor(episodes)
 
     def nearest(part: th.Tensor, own: th.Tensor) -> th.Tensor:
         distances = th.cdist(part, states)
-        distances += 3e-3 * th.rand(distances.shape, generator=generator)  # Equal states take turns.
+        distances += 3e-3 * th.rand(distances.shape, generator=generator)  # Break ties between equal states at random.
         return distances.masked_fill_(own[:, None] == groups, th.inf).argmin(1)
 
     squares = np.square(errors - errors[in_chunks(nearest, states, groups).numpy()]) / 2
@@ -117,16 +122,17 @@ def _noise_variance(features: th.Tensor, errors: np.ndarray, episodes: np.ndarra
 
 
 def roll_out(model: Any, env: GymEnv, n_episodes: int) -> Visits:
-    """Return the discounted returns with no time limit.
+    """Play episodes, and return the visited states with their discounted returns as if there were no time limit.
 
-    An episode that is cut short is taken to go on as its last half did, and to end as often as the last halves of all
-    episodes do. Its states are used only as far as that guess is a small part of their returns, or in its first half.
+    A truncated episode is assumed to go on at the mean reward of its second half, and to terminate at the rate seen in the
+    second halves of all episodes. Its states are used only where that extrapolation is a small part of the return, or in its
+    first half.
     """
     episodes, gamma = _play(model, model._wrap_env(env, 0, False), n_episodes), model.gamma
     longest = max(len(episode.steps) for episode in episodes)
     late = [(len(episode.steps) - longest // 2, episode.is_terminated) for episode in episodes]
     hazard = sum(ends for steps, ends in late if steps > 0) / sum(max(steps, 0) for steps, _ in late)
-    # Choose the states by their time alone. To keep more of the episodes that end would favour such episodes.
+    # Select states by their time step alone. Keeping more states of the episodes that terminate would bias the sample.
     used = longest if all(ends for _, ends in late) else max(longest - round(4 * returns.horizon(gamma)), longest // 2, 1)
     rows = []
     for index, (steps, is_terminated) in enumerate(episodes):
@@ -141,7 +147,7 @@ def roll_out(model: Any, env: GymEnv, n_episodes: int) -> Visits:
 
 
 def _play(model: Any, env: VecEnv, n_episodes: int) -> list[_Episode]:
-    """Give each environment its share of the episodes, so that short ones are not favoured."""
+    """Play the episodes. Each environment plays a fixed number of them, so that short episodes are not favoured."""
     own: VecNormalize | None = unwrap_vec_normalize(env)
     normalizer, most = model.get_vec_normalize_env(), round(MAX_HORIZONS * returns.horizon(model.gamma))
     wanted = [(n_episodes + index) // env.num_envs for index in range(env.num_envs)]

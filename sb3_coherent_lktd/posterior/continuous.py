@@ -15,14 +15,14 @@ from sb3_coherent_lktd.common.masks import read_masks
 from sb3_coherent_lktd.posterior import summary
 from sb3_coherent_lktd.posterior.predictor import Observation, read_estimator, read_observation
 
-#: By how much of half their range actions may be rounded past their bounds
+#: How far rounding may take an action past its bounds, as a share of half its range
 _ROUNDING = 1e-4
 
 
 def predict_q(
     model: Any, observation: Observation, actions: ArrayLike | None, level: float, raw: bool, masks: Any, estimator: str
 ) -> summary.QPosterior:
-    """Do the work of ``CoherentDDPG.predict_q``."""
+    """Implement ``CoherentDDPG.predict_q``."""
     level, (observations, batched) = checks.between(0, 1)("level", level), read_observation(model, observation, raw)
     critic, given = model._critic(), []
     if actions is not None:
@@ -34,7 +34,7 @@ def predict_q(
     if masks is not None:
         sizes = option_counts(model.action_space)
         masks = read_masks(masks, (replay.length(observations), sum(sizes)), sizes)
-    # The policy's own actions come last, as the rivals of those that were given.
+    # The policy's own actions are added last, so that the given actions' votes and regret are measured against them.
     own = critic.for_all(critic.own_actions, observations, masks)
     q = summary.summarize(_draw(model, observations, [*given, own], estimator, masks), level, is_batch=batched)
     return dataclasses.replace(q, **{name: value[..., 0] for name, value in vars(q).items() if np.ndim(value)})
@@ -53,7 +53,7 @@ def _draw(
 
 
 def _scaled(model: Any, actions: ArrayLike, observations: int) -> tuple[np.ndarray, bool]:
-    """Return (rows, dimensions) in [-1, 1], and whether a batch was given."""
+    """Return the actions as (rows, dimensions) scaled to [-1, 1], and whether a batch was given."""
     if codec := model.policy.codec:
         is_table = model.schema is not None and isinstance(actions, pd.DataFrame)
         columns, is_batch = codec.read(model.schema.actions_by_name(actions) if is_table else actions)
@@ -72,7 +72,7 @@ def _scaled(model: Any, actions: ArrayLike, observations: int) -> tuple[np.ndarr
 
 
 class ActionSweep:
-    """Answers for evenly spaced values of one of an action's numbers as if they were discrete actions."""
+    """Offers ``predict_q`` for evenly spaced values of one continuous action dimension, as if they were discrete actions."""
 
     def __init__(self, model: Any, dimension: int, count: int) -> None:
         if not isinstance(model, DDPG):
@@ -86,13 +86,13 @@ class ActionSweep:
 
     @th.no_grad()
     def own_actions(self, observation: Observation, raw: bool) -> np.ndarray:
-        """Return the (batch, numbers), in the environment's units."""
+        """Return the continuous dimensions of the policy's actions, (batch, dimensions), in the environment's units."""
         critic = self._owner._critic()
         flat = critic.for_all(critic.own_actions, read_observation(self._owner, observation, raw)[0]).numpy()
         return self.codec.columns(flat)[:, ~self.codec.is_choice]
 
     def predict_q(self, observation: Observation, level: float = 0.95, *, raw: bool = False) -> summary.QPosterior:
-        """Return (batch, values) arrays."""
+        """Return the Q-values along the sweep, as (batch, values) arrays."""
         model, observations = self._owner, read_observation(self._owner, observation, raw)[0]
         own, index = (
             model._critic().for_all(model._critic().own_actions, observations),

@@ -1,4 +1,4 @@
-"""What the estimators ask of a model: its networks' values, and the policy whose Q-values are wanted."""
+"""The estimators' interface to a model: its networks' values, and the policy whose Q-values are estimated."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,10 +16,10 @@ from sb3_coherent_lktd.posterior.lstd.steps import in_chunks
 
 
 class Query(NamedTuple):
-    """Some actions at each of n observations, with the networks' opinion of them."""
+    """Candidate actions at each of n observations, with the networks' values of them."""
 
     observations: Any
-    #: For each alternative, (n, dimensions) as a buffer holds them, and (n,)
+    #: For each candidate: the (n, dimensions) actions as a replay buffer stores them, and their (n,) values
     actions: list[Tensor]
     values: list[Tensor]
     #: As :meth:`Critic.policy` gives them
@@ -28,16 +28,16 @@ class Query(NamedTuple):
 
 
 class Critic:
-    """The values are those of the model's own deterministic policy. All results are on the CPU."""
+    """Gives the networks' values of the model's own deterministic policy. All results are on the CPU."""
 
-    #: Whether Q* is wanted, which does not change as the model learns
+    #: Whether the quantity to estimate is Q*, which does not change as the model learns
     is_optimal = False
 
     def __init__(self, model: Any, network: Any) -> None:
         self.model, self.network = model, network
 
     def values(self, observations: PyTorchObs, actions: Tensor) -> Tensor:
-        """From (n, dimensions) actions to (n,)."""
+        """Return the networks' (n,) values of (n, dimensions) actions."""
         raise NotImplementedError
 
     def own_actions(self, observations: PyTorchObs, masks: Tensor | None = None) -> Tensor:
@@ -57,7 +57,7 @@ class Critic:
 
     @property
     def _follows_teacher(self) -> bool:
-        """Whether the policy in question is one that keeps near a teacher, and so not that of the networks alone."""
+        """Whether the policy to evaluate stays near a teacher's actions, and so is not the networks' own policy."""
         return getattr(self.model, "is_taking_over", False) and not self.is_optimal
 
     def embedded(self, actions: Any) -> Tensor:
@@ -84,9 +84,9 @@ class BoxCritic(Critic):
 
 
 class ChoiceCritic(Critic):
-    """For a network with an output for each option. With Discrete actions the values are Q*, or else a given policy's.
+    """The critic of a network with one output per option. For a Discrete space the values are Q*, or those of ``behaviour``.
 
-    :param behaviour: From (n, options) values, with minus infinity for what is forbidden, to that policy's probabilities.
+    :param behaviour: Maps (n, options) values, with minus infinity for forbidden actions, to a policy's action probabilities.
     """
 
     def __init__(self, model: Any, behaviour: Callable[[Tensor], Tensor] | None = None) -> None:
@@ -108,7 +108,7 @@ class ChoiceCritic(Critic):
         return self._policy(_masked(self.for_all(self.network, observations), masks))
 
     def ask_options(self, observations: PyTorchObs, masks: np.ndarray | None) -> Query:
-        """Ask about each option, with the policy's own choice in the action's other dimensions."""
+        """Return a query for each option of each action dimension, with the policy's own action in the other dimensions."""
         scores = _masked(outputs := self.for_all(self.network, observations), masks)
         own = self.for_all(self._taught_actions, observations, masks) if self._follows_teacher else self._best(scores)
         policy = (self.embedded(own), self._values(outputs, own)) if self._follows_teacher else self._policy(scores)

@@ -17,6 +17,7 @@ from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.calls import Substituting, evaluating
 from sb3_coherent_lktd.common.settings import Settings, setting
 
+#: By default an ensemble has as many members as fit in this many bytes, up to this number.
 DEFAULT_BYTES, DEFAULT_MAX_SIZE = 32 * 2**20, 1000
 #: The updates that a full ensemble spans by default.
 DEFAULT_SPAN = 5000
@@ -24,7 +25,7 @@ DEFAULT_SPAN = 5000
 #: The independent samples that a 95% interval needs
 ENOUGH_MEMBERS = 40
 
-# Most pairs of a member and an observation, and most numbers in those observations or members, in one evaluation
+# Limits on one forward pass: the (member, observation) pairs, and the numbers in its observations or in its members' weights
 _MAX_PAIRS, _MAX_NUMBERS = 2**14, 2**21
 
 
@@ -59,7 +60,8 @@ class Ensemble:
             )
         self.members: deque[Tensor] = deque(maxlen=self.size)  # oldest first
         self.updates = 0
-        #: How many times ``td_error_std`` LKTD's errors were when the newest member was kept. 0 if that does not matter.
+        #: The size of LKTD's TD errors divided by ``td_error_std``, when the newest member was stored. It is 0 if it is
+        #: irrelevant.
         self.misfit = 0.0
         self.optimizer: th.optim.Optimizer | None = None
         self._hook: RemovableHandle | None = None
@@ -99,13 +101,13 @@ class Ensemble:
         if list(state["shapes"].items()) != list(self.shapes.items()):
             raise ValueError(f"This ensemble is of a network with the tensors {state['shapes']}, not {self.shapes}.")
         self.members, self.updates = deque(state["members"], maxlen=self.size), state["updates"]
-        self.misfit = state.get("misfit", 0.0)  # Format 1 has none.
+        self.misfit = state.get("misfit", 0.0)  # Files of format 1 lack this key.
 
     @th.no_grad()
     def outputs(self, observations: PyTorchObs, features: int) -> np.ndarray:
-        """Return (members, batch, outputs). The memory that this takes beside its result is bounded.
+        """Return every member's outputs, (members, batch, outputs). It works in chunks, to bound the temporary memory.
 
-        :param features: The numbers in one observation, with what is discrete as one-hot vectors.
+        :param features: The size of one flattened observation, with discrete parts as one-hot vectors.
         """
         parts = list(observations.values()) if isinstance(observations, dict) else [observations]
         batch, members = len(parts[0]), list(self.members)
@@ -148,7 +150,7 @@ def read_state(file: IO[bytes], name: object, remedy: str) -> dict[str, Any]:
     """Return a saved ensemble, or raise an error that names its file."""
     try:
         state = th.load(file, weights_only=True)
-    except Exception as error:  # torch raises six kinds, by where a file is cut.
+    except Exception as error:  # torch raises six kinds of exception, depending on where the file is truncated.
         raise ValueError(f"{name} is damaged, or is no ensemble. {remedy}") from error
     if not (isinstance(state, dict) and "format_version" in state):
         raise ValueError(f"{name} is not a file that QEnsembleCallback has saved. {remedy}")

@@ -1,4 +1,4 @@
-"""Estimate a model's Q-values from its replay buffer in two ways, and let the returns that really followed choose."""
+"""Estimate a model's Q-values from its replay buffer, by calibration and by LSTD, and choose by the observed returns."""
 
 import enum
 
@@ -15,29 +15,31 @@ from sb3_coherent_lktd.posterior.solved import SolvedValues
 
 Estimate = CalibratedValues | SolvedValues
 
-#: A row's weight falls by a factor of e over this share of the buffer, or over so many rows, since the policy changes.
+#: Because the policy changes, a row's weight falls by a factor of e with each share ``MEMORY`` of the buffer that is newer, or
+#: with each ``LEAST_MEMORY`` rows if that is more.
 MEMORY, LEAST_MEMORY = 0.1, 300
-#: Most of the latest rows that are read, and most rows that stand for the whole buffer
+#: The maximum number of latest rows that are read, and of sampled rows that represent the whole buffer
 LATEST_ROWS, SAMPLED_ROWS = 8000, 1500
-#: The steps and the centres of the solve that is tried first, and the steps of the one that takes its place if it wins
+#: The steps and centres of the small trial LSTD estimate, and the steps of the full one that replaces it if it is chosen
 TRIAL_STEPS, TRIAL_CENTRES, FULL_STEPS = 5000, 256, 20_000
-#: Most rows that are read where the same steps occur again and again
+#: The maximum number of rows that are read if identical transitions are common, which makes rows cheap
 REPEATED_ROWS = 400_000
-#: Most numbers in the observations of any of those sets of rows, and in those of the full solve
+#: The maximum total size, in numbers, of the observations in any of those sets of rows, and in the full estimate's rows
 MAX_NUMBERS, FULL_NUMBERS = 2**24, 2**27
-#: The solve multiplies what its features miss by the horizon, so it is tried only if they miss at most this share.
+#: LSTD multiplies the approximation error of its features by the horizon, so it is tried only if they miss at most this share
+#: of the prior variance.
 MOST_MISSED = 0.006
-#: The solve wins if its intervals are at most this share as wide as the returns alone allow, and if its means lie inside
-#: those wider intervals at this share of so many of the latest states.
+#: The LSTD estimate is chosen if its intervals are at most ``NARROWER`` times as wide as the calibrated ones, and its means
+#: lie inside the calibrated intervals at a share ``INSIDE`` of ``COMPARED_STATES`` recent states.
 NARROWER, INSIDE, COMPARED_STATES = 0.5, 0.9, 256
 
 
 class Effort(enum.IntEnum):
-    """Each gives true intervals, and a higher one may give narrower ones."""
+    """How much computation the estimate may take. Every level gives valid intervals, but higher ones may narrow them."""
 
-    #: The networks alone, for a checkpoint
+    #: Only the calibrated networks, for a checkpoint
     NETWORKS = 0
-    #: The trial solve too, for ``save``
+    #: Also the trial LSTD estimate, for ``save``
     TRIAL = 1
     FULL = 2
 
@@ -60,7 +62,7 @@ def estimate(critic: Critic, buffer: ReplayBuffer, effort: Effort) -> Estimate:
 
     steps, scales = solved.distinct_steps(critic, rows := sample(TRIAL_STEPS))
     is_whole, repeats = len(rows.rewards) == len(rewards), 2 * len(steps) < len(rows.rewards)
-    # With a centre at every state and action, the solve is the data's own table, and has no approximation to check.
+    # With a centre at every state-action pair, LSTD is the empirical tabular model, and has no approximation error to check.
     if steps.is_tabular() and len(steps.pairs()[1]) <= TRIAL_CENTRES:
         steps, scales = (steps, scales) if is_whole else solved.distinct_steps(critic, sample(REPEATED_ROWS))
         return SolvedValues.fit(*solver.fit_basis(steps.sample(TRIAL_STEPS)), scales, calibrated.bounds)
@@ -77,10 +79,10 @@ def estimate(critic: Critic, buffer: ReplayBuffer, effort: Effort) -> Estimate:
 
 
 def _wins(solve: SolvedValues, calibrated: CalibratedValues, critic: Critic, rows: Rows) -> bool:
-    """Whether the returns bear the solve out, and it says much more than they do.
+    """Whether the LSTD estimate agrees with the observed returns, and is much more informative than the calibrated one.
 
-    It does where the returns are noisy and the task is simple, since it averages the noise of single steps. Its own TD errors
-    cannot judge it, even on held-out rows, since a solve that is far too high can be consistent with all of them.
+    That happens where the returns are noisy and the task is simple, since LSTD averages the noise of single steps. Its own TD
+    errors cannot validate it, even on held-out rows, because an estimate that is far too high can be consistent with them all.
     """
     rows = rows.at(np.unique(np.linspace(0, len(rows.rewards) - 1, COMPARED_STATES).astype(int)))
     actions = critic.for_all(critic.own_actions, rows.next_observations, rows.next_masks)
@@ -89,8 +91,8 @@ def _wins(solve: SolvedValues, calibrated: CalibratedValues, critic: Critic, row
     is_narrower = np.mean(ours.upper - ours.lower) <= NARROWER * np.mean(theirs.upper - theirs.lower)
     is_below, is_above = ours.mean < theirs.lower, ours.mean > theirs.upper
     if critic.is_optimal:
-        # Returns bound Q* only from below. The solve may have found a better policy than the networks', or have found that
-        # the data cannot rule out a far better one.
+        # Returns bound Q* only from below. LSTD may have found a better policy than the networks', or have found that the data
+        # cannot rule out a far better one.
         is_open = np.mean(ours.upper - theirs.upper) > np.mean(theirs.upper - theirs.lower)
         return bool(is_below.mean() <= 1 - INSIDE and (is_narrower or is_open or is_above.mean() > 1 - INSIDE))
     return bool(is_narrower and (is_below | is_above).mean() <= 1 - INSIDE)

@@ -1,4 +1,4 @@
-"""Keep a model's estimate of its Q-values for as long as it holds, and save it with the model."""
+"""Cache a model's estimate of its Q-values for as long as it is valid, and save it with the model."""
 
 import dataclasses
 import io
@@ -23,25 +23,25 @@ _LOCK = threading.RLock()
 
 
 class _Kept(NamedTuple):
-    """An estimate, and what tells whether the weights and the buffer are still those that it was made with."""
+    """A cached estimate, with fingerprints of the weights and of the buffer that it was computed from."""
 
     estimate: Estimate
     weights: list[float]
     data: Any
-    #: The transitions behind it
+    #: The number of transitions that it was computed from
     rows: int
     effort: Effort
 
 
 class Intervals:
-    """The estimate is made when it is first asked for."""
+    """Computes a model's estimate when it is first needed, and caches it."""
 
     _current: _Kept | None = None
-    #: What came with the model's file. It may know much more than the buffer, which is not saved with a model.
+    #: The estimate from the model's file. It may rest on much more data than the buffer, which is not saved with a model.
     _loaded: _Kept | None = None
 
     def get(self, critic: Critic) -> Estimate | None:
-        """Return ``None`` if there is no data, and nothing was loaded for these weights."""
+        """Return the estimate, or ``None`` if there is no data and no loaded estimate is valid for the current weights."""
         return kept.estimate if (kept := self._get(critic, Effort.FULL)) else None
 
     def _get(self, critic: Critic, effort: Effort) -> _Kept | None:
@@ -50,7 +50,8 @@ class Intervals:
         rows = buffer.size() * buffer.n_envs if isinstance(buffer, ReplayBuffer) else 0
         with _LOCK:
             weights, loaded = _fingerprint(model), self._loaded
-            # A loaded estimate serves until the buffer has as much data, unless the weights have changed under it.
+            # Use a loaded estimate until the buffer has as much data as it had, unless it depends on weights that have
+            # changed.
             holds = loaded and (loaded.weights == weights or not loaded.estimate.depends_on_networks(critic))
             if loaded and holds and rows < max(loaded.rows, 1):
                 return loaded
@@ -63,7 +64,10 @@ class Intervals:
             return self._current
 
     def draw(self, critic: Critic, query: Query, members: Callable[[], np.ndarray]) -> Draws:
-        """:param members: It gives the networks' own (members, n, actions) values, for a model with no data."""
+        """Return draws of the query's Q-values. Without an estimate, warn and give infinite intervals.
+
+        :param members: Returns the members' own (members, n, actions) values. It is called only if there is no estimate.
+        """
         if estimate := self.get(critic):
             return estimate.draw(critic, query)
         samples = members()
@@ -78,7 +82,7 @@ class Intervals:
     def state_dict(self, critic: Critic, effort: Effort) -> dict[str, Any] | None:
         try:
             kept = self._get(critic, effort)
-        except Exception as error:  # The weights matter more, and a user's buffer or network may fail in any way.
+        except Exception as error:  # A user's buffer or network may fail in any way, and the weights must still be saved.
             warnings.warn(f"The model is saved without its intervals, as estimating them failed: {error!r}", stacklevel=3)
             return None
         return kept and dataclasses.asdict(kept.estimate) | {"rows": kept.rows}
@@ -86,7 +90,7 @@ class Intervals:
     def load_state_dict(self, state: dict[str, Any], model: Any) -> None:
         fields = {name: value for name, value in state.items() if name != "rows"}
         estimate = (SolvedValues if "basis" in state else CalibratedValues).from_state(fields)
-        rows = state.get("rows", min(model.num_timesteps, model.buffer_size))  # Format 3 does not say.
+        rows = state.get("rows", min(model.num_timesteps, model.buffer_size))  # Files of format 3 lack this key.
         self._loaded = _Kept(estimate, _fingerprint(model), None, rows, Effort.FULL)
 
     def load_from_zip(self, path: saving.ModelPath, model: Any) -> None:
@@ -95,7 +99,7 @@ class Intervals:
 
 
 def saving_effort(is_requested: bool, is_checkpoint: bool) -> Effort:
-    """A save takes under a second, and a checkpoint less, unless the user has named the intervals in ``include``."""
+    """Return the effort that keeps a save under a second and a checkpoint faster, unless ``include`` names the intervals."""
     return Effort.FULL if is_requested else Effort.NETWORKS if is_checkpoint else Effort.TRIAL
 
 

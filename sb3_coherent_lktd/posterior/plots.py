@@ -25,7 +25,7 @@ from sb3_coherent_lktd.posterior.summary import QPosterior
 Bounds = tuple[tuple[float, float], tuple[float, float]]
 Predictor = Any  # a model or a callback with `predict_q`, or an `ActionSweep`
 
-#: The values of a Box action that stand side by side as discrete actions do, and those along a curve
+#: How many values of a Box action are plotted: side by side like discrete actions, and along a curve
 _FEW, _MANY = 5, 101
 
 
@@ -82,7 +82,7 @@ def plot_q_densities(
 def plot_vote_map(
     model: Predictor, action_names: Sequence[str] | None = None, *, cells: int = 10, action_dimension: int = 0, **grid: Any
 ) -> Figure:
-    """Plot each action's share of the votes (eq. 22), and hatch the cells of which the replay buffer holds nothing.
+    """Plot each action's share of the votes (eq. 22), and hatch the cells in which the replay buffer has no data.
 
     :param grid: The other arguments of :func:`predict_grid`.
     """
@@ -141,7 +141,8 @@ def predict_grid(
     :param coordinates: The two entries of the observation that vary.
     :param bounds: (low, high) for each of the two. By default those of the space.
     :param observation: The values of the other entries. By default 0.
-    :param raw: Whether all these are before the model's ``VecNormalize``, as they are by default if it has one.
+    :param raw: Whether these values are unnormalized, so that the model's ``VecNormalize`` is applied to them. That is the
+        default if it has one.
     """
     space, cells = model._owner.observation_space, checks.count("cells", cells)
     if not isinstance(space, spaces.Box) or len(space.shape) != 1 or space.shape[0] < 2:

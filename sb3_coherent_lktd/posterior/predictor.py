@@ -1,4 +1,4 @@
-"""The questions that a model, or a callback, answers from its ensemble."""
+"""``predict_q`` and ``ensemble_policy``, for a model or a callback that has an ensemble of Q-networks."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ class EnsemblePredictor:
 
     @property
     def _owner(self) -> Any:
-        """The model, which a callback is not."""
+        """The model. A callback overrides this to return the model that it is attached to."""
         return self
 
     def _critic(self) -> ChoiceCritic:
@@ -51,7 +51,7 @@ class EnsemblePredictor:
         :param observation: One or a batch, as for ``predict``.
         :param level: The probability in the interval.
         :param raw: Whether to apply the model's ``VecNormalize`` first.
-        :param action_masks: True for the actions that are allowed. The others are worth minus infinity.
+        :param action_masks: True for the actions that are allowed. The others get the value minus infinity.
         :param estimator: ``"checked"`` is the estimate that has been checked against the returns in the replay buffer.
             ``"ensemble"`` gives the networks' own samples, and a ``PosteriorWarning`` says when those of an LKTD chain are
             unreliable. The default is the first, unless the user has given a ``temperature``.
@@ -78,7 +78,7 @@ class EnsemblePredictor:
         return self._intervals.state_dict(self._critic(), effort) if self._default_estimator() == "checked" else None
 
     def ensemble_policy(self, rule: str = "mean") -> "EnsemblePolicy":
-        """Return something with SB3's ``predict``, as ``evaluate_policy`` takes, that acts on the whole ensemble.
+        """Return a policy that acts on the whole ensemble. It has SB3's ``predict``, so ``evaluate_policy`` accepts it.
 
         :param rule: ``"mean"`` takes the action with the highest mean Q-value, ``"vote"`` that with the most votes, and
             ``"lower"`` that whose 95% interval has the highest lower end.
@@ -86,7 +86,7 @@ class EnsemblePredictor:
         return EnsemblePolicy(self, checks.choice("mean", "vote", "lower")("rule", rule))
 
     def _member_values(self, observations: PyTorchObs, action_masks: Any = None) -> np.ndarray:
-        """Return (members, batch, actions). The masks matter only where an action has several dimensions."""
+        """Return the members' (members, batch, actions) values. The masks matter only if an action has several dimensions."""
         if not self.ensemble:
             remedy = f"One is kept every {self.ensemble.interval} updates, so train first" if self.ensemble.size else None
             raise ValueError(f"The ensemble has no members. {remedy or 'Train with an `ensemble_size` above 0'}.")

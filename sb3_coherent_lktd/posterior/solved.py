@@ -1,4 +1,4 @@
-"""Q-values from the closed-form solve of the Bellman equation, with draws of their error."""
+"""Q-values from the LSTD estimate, with draws of its error."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -17,24 +17,26 @@ from sb3_coherent_lktd.posterior.lstd.encoding import Rows
 from sb3_coherent_lktd.posterior.lstd.steps import Steps
 from sb3_coherent_lktd.posterior.summary import DRAWS, Draws
 
+#: The number of observations that are evaluated at once
 _CHUNK = 512
 
 
 @dataclass
 class SolvedValues:
-    """Functions of a state and an action, whose mean is the solution and whose spread is that of its error."""
+    """Random functions of a state and an action, whose mean is the LSTD estimate and whose spread is that of its error."""
 
     basis: Basis
     #: The normalization of the states
     shift: Tensor
     factor: Tensor
-    #: (features,), and the errors' (features, draws) and (probes, draws)
+    #: The estimate's (features,) weights, and the weights of the error draws, (features, draws) and (probes, draws)
     weights: Tensor
     feature_errors: Tensor
     probe_errors: Tensor
     #: The least and the greatest return that the rewards can add up to
     bounds: tuple[float, float]
-    #: The mean and the scale of the networks' values, if they are a feature before the constant, as in files of format 3
+    #: In files of format 3 the networks' value is an extra feature, just before the constant. These are its mean and its
+    #: scale.
     guess_units: tuple[float, float] | None = None
 
     @classmethod
@@ -68,13 +70,16 @@ class SolvedValues:
         return Draws(samples, self.bounds)
 
     def supports(self, critic: Critic, observations: Any) -> np.ndarray:
-        """Return whether each observation is near the data, for which the basis's centres stand."""
+        """Return whether each observation is near the data, which the centres of the basis represent."""
         centres = (self.basis.state_centres / self.basis.state_scales).float().unique(dim=0)
         return support.is_near((critic.features(observations) - self.shift) * self.factor, centres).numpy()
 
 
 def distinct_steps(critic: Critic, rows: Rows) -> tuple[Steps, Normalizer]:
-    """Return the steps with the policy's next actions, from which the search for the best policy starts if Q* is wanted."""
+    """Return the distinct steps and the normalizer of their states.
+
+    The next actions are those of the model's policy. If Q* is wanted, policy iteration starts from them.
+    """
     model = critic.model
     steps, first, normalizer = encoding.distinct_steps(
         rows, model.gamma, model.observation_space, model.policy.action_space, critic.network

@@ -12,13 +12,16 @@ from sb3_coherent_lktd.common import choices
 
 #: The split R̂ above which the chain counts as drifting: the halves' means then lie about one standard deviation apart.
 MAX_SPLIT_RHAT = 1.25
-#: The TD errors over σ, above which the sampler's model of them is wrong. A swap's defaults and Huber loss allow at most 5.
+#: Above this ratio of the TD errors to σ, LKTD's noise model is wrong. In a stock DQN with the default LKTD optimizer the
+#: ratio is at most 5, because the Huber loss clips the errors.
 MAX_MISFIT = 4
 
-#: The samples of an estimate's error
+#: The number of draws of an estimate's error
 DRAWS = 64
 UNBOUNDED = -math.inf, math.inf
+#: The maximum number of observations at which the chain's diagnostics are computed
 _DIAGNOSED_OBSERVATIONS = 128
+#: The maximum number of sampled values that are summarized at once
 _MAX_NUMBERS = 2**21
 
 
@@ -40,11 +43,12 @@ class QPosterior:
     #: (members, batch, actions), oldest first
     samples: np.ndarray
     level: float
-    #: How many independent samples the members are worth, at these observations
+    #: The effective sample size of the members, at these observations
     effective_size: float
     #: 1 if the older and the newer half of the members agree, and more if not. NaN for independent members.
     split_rhat: float
-    #: What each action is expected to lose against the best, over the members. Its minimum is what is at stake.
+    #: Each action's shortfall from the best action, averaged over the members. Its minimum is the expected cost of the
+    #: uncertainty.
     regret: np.ndarray
 
 
@@ -53,16 +57,16 @@ class Draws(NamedTuple):
 
     #: (samples, batch, actions)
     samples: np.ndarray
-    #: What the values are known to lie within
+    #: Known lower and upper bounds on the values
     bounds: tuple[float, float] = UNBOUNDED
     #: Whether the samples are independent, and not the states of one chain
     independent: bool = True
-    #: (3, batch, actions), if the interval is not the samples' own: the estimate, and its standard deviation below and above
+    #: (3, batch, actions): the estimate, and its standard deviations below and above. If set, they define the interval.
     sides: np.ndarray | None = None
 
 
 def student_interval(samples: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
-    """Return where one more of a few independent, normal samples would fall. Their own quantiles are too close."""
+    """Return the Student t prediction interval for a new sample. The quantiles of a few samples would be too narrow."""
     count, mean = len(samples), samples.mean(0)
     half = special.stdtrit(count - 1, (1 + level) / 2) * math.sqrt(1 + 1 / count) * samples.std(0, ddof=1)
     return mean - half, mean + half
@@ -80,7 +84,7 @@ def summarize(
 ) -> QPosterior:
     """Summarize draws, a few observations at a time.
 
-    :param masks: (batch, actions). A forbidden action is worth minus infinity.
+    :param masks: (batch, actions). A forbidden action gets the value minus infinity.
     :param sizes: The options in each dimension of the action, if it has several. Each has its own votes and regrets.
     :param is_batch: If not, the batch is of one observation, and the result lacks that axis.
     """
@@ -113,12 +117,12 @@ def summarize(
 
 
 def vote_shares(samples: np.ndarray) -> np.ndarray:
-    """Eq. 22, from (members, ..., actions) to (..., actions)."""
+    """Return the share of members whose greedy action each is (eq. 22), from (members, ..., actions) to (..., actions)."""
     return (samples.argmax(-1)[..., None] == np.arange(samples.shape[-1])).mean(0)
 
 
 def effective_size(series: np.ndarray) -> float:
-    """Divide the length of (members, series) by the integrated autocorrelation, averaged over the series.
+    """Return the effective sample size of (members, series): the length over the series' mean integrated autocorrelation.
 
     The sum ends at the first pair of lags that is not positive (Geyer, 1992, *Practical Markov Chain Monte Carlo*).
     """
@@ -141,7 +145,10 @@ def split_rhat(series: np.ndarray) -> float:
 
 
 def warn_if_unreliable(q: QPosterior, stacklevel: int, misfit: float = 0.0) -> None:
-    """Warn unless the chain samples and has settled, and each tail outside the interval holds an independent sample."""
+    """Warn if LKTD's noise model is wrong, if the chain is still drifting, or if the effective sample size is too small.
+
+    It is too small if each tail outside the interval is expected to hold less than one independent sample.
+    """
     if misfit > MAX_MISFIT:
         warnings.warn(
             f"These samples are no posterior: the TD errors are {misfit:.0f} times `td_error_std` or more, so the intervals "

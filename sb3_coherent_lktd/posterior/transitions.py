@@ -1,4 +1,4 @@
-"""Read a replay buffer's single steps, as the networks see them."""
+"""Read one-step transitions from a replay buffer, normalized as the networks see them."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ from sb3_coherent_lktd.posterior.lstd.steps import sampling_chances
 
 
 def most_rows(buffer: ReplayBuffer, rows: int, numbers: int) -> int:
-    """Return a limit on the rows, lowered so that their observations hold at most so many numbers."""
+    """Return ``rows``, lowered (but not below 100) so that their observations hold at most ``numbers`` numbers."""
     return min(rows, max(numbers // spaces.flatdim(buffer.observation_space), 100))
 
 
 def _latest(buffer: ReplayBuffer, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the places and the environments of each environment's latest steps, one history after the other."""
+    """Return the buffer positions and environment indices of the latest steps, one environment after another."""
     steps = min(steps, buffer.size() - (buffer.optimize_memory_usage and buffer.full))
     envs, offsets = np.divmod(np.arange(steps * buffer.n_envs), steps)
     return (buffer.pos - steps + offsets) % buffer.buffer_size, envs
@@ -32,7 +32,7 @@ def all_rewards(buffer: ReplayBuffer, normalizer: Any, gamma: float) -> tuple[np
 
 
 def sample_rows(buffer: ReplayBuffer, normalizer: Any, size: int) -> Rows:
-    """Return all steps, or a weighted sample of about so many. A rare, large reward is sure to be in it."""
+    """Return all transitions, or a weighted sample of about ``size``. One with a rare, large reward is always included."""
     (places, envs), masks = _latest(buffer, buffer.size()), replay.next_masks(buffer)
     if masks is not None and (known := masks[places, envs].any(1)).any():
         places, envs = places[known], envs[known]
@@ -43,7 +43,7 @@ def sample_rows(buffer: ReplayBuffer, normalizer: Any, size: int) -> Rows:
 
 
 def latest_rows(buffer: ReplayBuffer, normalizer: Any, size: int) -> tuple[Rows, np.ndarray, np.ndarray]:
-    """Return about so many of the latest steps, whether each leads to the next, and how many rows have come since each."""
+    """Return about ``size`` of the latest transitions, whether each leads to the next, and each one's age in rows."""
     places, envs = _latest(buffer, max(size // buffer.n_envs, 1))
     ages = (buffer.pos - 1 - places) % buffer.buffer_size
     return _read(buffer, normalizer, places, envs), (buffer.dones[places, envs] == 0) & (ages > 0), ages * buffer.n_envs

@@ -1,1 +1,1 @@
-"""Tables of past decisions: reading them, measuring what a policy gains on them, and advice in their own words."""
+"""Tables of past decisions: reading them, measuring a policy's gain on them, and giving advice in the table's own terms."""

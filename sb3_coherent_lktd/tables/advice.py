@@ -1,4 +1,4 @@
-"""A model's answers for a table's rows, in that table's own words."""
+"""A model's recommended actions and their values for a table's rows, with the table's own names and labels."""
 
 import numpy as np
 import pandas as pd
@@ -13,11 +13,12 @@ from sb3_coherent_lktd.tables.schema import Schema
 
 #: A Box action, scaled to [-1, 1], counts as the usual one within this distance.
 _SAME = 0.05
+#: The number of rows that are evaluated at once
 _CHUNK = 8192
 
 
 def predict_table(model: TableModel, table: Table, level: float) -> pd.DataFrame:
-    """Do the work of the method of this name."""
+    """Implement the models' ``predict_table``."""
     sheet, advice = read_and_advise(model, table, level)
     return advice.set_axis(sheet.frame.index) if isinstance(table, pd.DataFrame) else advice
 
@@ -32,7 +33,10 @@ def read_and_advise(model: TableModel, table: Table, level: float) -> tuple[Shee
 
 
 def advise(model: TableModel, schema: Schema, observations: np.ndarray, is_whole: np.ndarray, level: float) -> pd.DataFrame:
-    """:param is_whole: Whether each row has all the cells that the log had. One that lacks some is not supported."""
+    """Return each row's action, its value with an interval, whether the data supports it, and whether it is the usual action.
+
+    :param is_whole: Whether each row has every cell that the training table always had. If not, it counts as unsupported.
+    """
     critic, parts = model._critic(), []
     if (estimate := model._intervals.get(critic)) is None:
         raise ValueError("This model was saved without its intervals. Give it the log again, with `add_transitions`.")

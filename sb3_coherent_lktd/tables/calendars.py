@@ -21,11 +21,13 @@ _DATES = [
 #: Dates with no separator, by their number of digits
 _PACKED = {8: ["%Y%m%d", "%d%m%Y", "%m%d%Y"], 6: ["%Y%m", "%m%Y", "%y%m%d", "%d%m%y", "%m%d%y"]}
 _CLOCKS = ["%H:%M", "%H:%M:%S", "%H:%M:%S %f", "%I:%M %p", "%I:%M:%S %p"]
-#: With no year, these start again each day or each year.
+#: Formats with no year, whose values start again each day or each year
 _CYCLES = [*_CLOCKS, "%b", "%B", "%d %b", "%b %d", "%d %B", "%B %d"]
-#: A time zone's letters are dropped, as they name no one offset. The hour that then repeats is allowed for later.
+#: A time zone's abbreviation is dropped, because it has no unique offset. ``timeline.py`` allows for the hour that then
+#: repeats when daylight saving time ends.
 _ZONE = re.compile(r"(?<=:\d\d) [A-Z]{3,4}$|(?<=[AP]M) [A-Z]{3,4}$")
 _SEPARATORS = re.compile(r"[-/.,\s年月日]+")
+#: A format is rejected if it gives a year outside this range.
 _EARLIEST, _LATEST = 1700, 2200
 
 
@@ -35,14 +37,14 @@ def dates(texts: list[str]) -> list[np.ndarray]:
         return [seconds]
     if all(text.isdigit() for text in texts):
         digits = max(map(len, texts))
-        digits += digits == 7  # A spreadsheet drops the first digit of 01122024.
+        digits += digits == 7  # A spreadsheet drops the leading zero of 01122024.
         texts = [text.zfill(digits) for text in texts]
         return [*_readings(texts, _PACKED.get(digits, []))]
     return [*_readings(_spaced(texts), _DATES + [f"{date} {clock}" for date in _DATES for clock in _CLOCKS])]
 
 
 def cycles(texts: list[str]) -> list[np.ndarray]:
-    """The same for times of day, and for dates that have no year."""
+    """Like :func:`dates`, but for times of day and for dates that have no year."""
     if texts[0].isdigit():
         return []
     return [*_readings([f"2000 {text}" for text in _spaced(texts)], [f"%Y {form}" for form in _CYCLES])]

@@ -1,4 +1,4 @@
-"""Read a table's cells as names, words or flags, and name the first bad one. A table's index says where its rows are."""
+"""Read a table's cells as names, categories or flags. An error names the first bad cell, by the table's index."""
 
 import re
 import unicodedata
@@ -15,7 +15,7 @@ _EXACT = 2**53
 
 
 def normalized(text: Any) -> str:
-    """Return text without the spaces around it, and with each accent in one form."""
+    """Return text without surrounding whitespace, and in Unicode's NFC form, so that equal accented letters compare equal."""
     return unicodedata.normalize("NFC", str(text).strip())
 
 
@@ -40,7 +40,7 @@ def require(column: pd.Series, good: Any, allowed: str) -> None:
 
 
 def spellings(column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """Return the distinct texts of a column, and each cell's place among them, so that each is worked on only once."""
+    """Return each cell's index among the column's distinct texts, and those texts, so that each is processed only once."""
     try:
         places, distinct = pd.factorize(column.to_numpy(object), use_na_sentinel=False)
     except TypeError:
@@ -60,7 +60,7 @@ def is_empty(column: pd.Series) -> np.ndarray:
 
 
 def names(column: pd.Series) -> np.ndarray:
-    """Return each cell's place among the sorted names. Names are compared as they are written, so 1.1 is not 1.10."""
+    """Return each cell's index among the sorted distinct names. Names are compared as text, so 1.1 is not 1.10."""
     require(column, ~is_empty(column), "filled in")
     if pd.api.types.is_float_dtype(column):
         require(column, column.abs() < _EXACT, "stored as text, since a number that long has lost its last digits")
@@ -69,21 +69,21 @@ def names(column: pd.Series) -> np.ndarray:
 
 
 def folded(word: str) -> str:
-    """Return what the spellings of one word have in common: `Yes`, `yes.` and `Y` are the same word."""
+    """Return a word's canonical form, which is the same for all its spellings, such as `Yes`, `yes.` and `Y`."""
     word = unicodedata.normalize("NFKC", word).casefold()
     word = re.sub(r"^(-?\d+)\.0$", r"\1", " ".join(word.split()).rstrip(".") or word)
     return _SYNONYMS.get(word, word)
 
 
 def words(column: pd.Series) -> list[str]:
-    """Return a column's words in order, each in its commonest spelling. An empty cell is the word ``""``."""
+    """Return a column's distinct words, sorted, each in its commonest spelling. An empty cell is the word ``""``."""
     places, spelled = spellings(column)
     by_count = sorted(zip(-np.bincount(places), spelled, strict=True), reverse=True)
     return sorted({folded(word): word for _, word in by_count}.values())
 
 
 def places_among(column: pd.Series, known: Sequence[str]) -> np.ndarray:
-    """Return the place of each cell's word among some, or -1."""
+    """Return the index of each cell's word in ``known``, or -1 if it is not there."""
     exact, alike = ({key(word): place for place, word in enumerate(known)} for key in (str, folded))
     places, spelled = spellings(column)
     return np.array([exact.get(word, alike.get(folded(word), -1)) for word in spelled], int)[places]

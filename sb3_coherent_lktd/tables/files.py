@@ -1,4 +1,4 @@
-"""From a file to a DataFrame. Text stays text here, as only a column's role can say what its cells mean."""
+"""Read a file into a DataFrame. Text is not converted here, because the meaning of a cell depends on its column's role."""
 
 import csv
 import gzip
@@ -24,7 +24,7 @@ Table: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 WORKBOOKS, PARQUET = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".parquet", ".pq")
 _DELIMITERS = ",;\t|"
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-#: The lines that are searched for the header, which a title may precede
+#: The number of lines that are searched for the header, since a title may precede it
 _HEAD = 50
 
 
@@ -39,7 +39,7 @@ def read_table(table: Table, names: Sequence[str], labels: Sequence[str] = ()) -
 
     :param names: Some columns that it should have. They show which line is the header, and what separates the cells.
         A column that differs from one of them only in its capitals gets that name.
-    :param labels: The columns of episodes and times. Their points and commas say nothing about the table's numbers.
+    :param labels: The episode and time columns, which are ignored when the table's decimal mark is inferred.
     """
     frame, marks = _read(table, names)
     wanted, is_clear = {name.casefold(): name for name in names}, ~frame.columns.map(str.casefold).duplicated(keep=False)
@@ -86,7 +86,7 @@ def _read_text(path: Path, names: Sequence[str]) -> Sheet:
     content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
     if not (matches := charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=np.inf)):
         raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
-    decoded = min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset)  # Its own ranking garbles a €.
+    decoded = min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset)  # Its own ranking can garble a €.
     file = io.StringIO(str(decoded).removeprefix("\ufeff"), newline=None)
     lines = [*itertools.islice(file, _HEAD)] or [""]
 
@@ -105,7 +105,7 @@ def _read_text(path: Path, names: Sequence[str]) -> Sheet:
     if text.count("\n") > start + len(rows) - 1 + text.endswith("\n"):  # Some cells hold several lines.
         heights += sum(rows[name].str.count("\n").to_numpy(int) for name in rows)
     rows = rows.set_axis(start + 1 + heights.cumsum() - heights)
-    # A cell beyond the header's last comes of a delimiter inside a cell, which shifts the cells after it.
+    # A line with more cells than the header has an unquoted delimiter inside a cell, which shifts the cells after it.
     named = len(next(csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)))
     if len(long := rows.index[(rows.iloc[:, named:] != "").any(axis=1)]):
         raise csv.Error(f"Line {long[0]} has more cells than the header.")

@@ -1,4 +1,4 @@
-"""Put a policy that was learned by regression into an agent, so that ``predict``, ``save`` and ``to_plain`` all give it."""
+"""Distil the policy that the regression learned into an agent, so that ``predict``, ``save`` and ``to_plain`` all give it."""
 
 import dataclasses
 
@@ -10,19 +10,20 @@ from sb3_coherent_lktd.tables.analysis.effects import Adjustments, Effects
 from sb3_coherent_lktd.tables.log import Log
 from sb3_coherent_lktd.tables.model import TableModel
 
-#: The updates of the copy that learns the actions
+#: The number of updates with which the copy in :func:`imitate` learns the actions
 UPDATES = 500
 
 
 def adjusted_log(analysis: Analysis) -> Log:
-    """Return the log for an agent's critic, which knows nothing of episodes' effects, of trends or of steps' lengths.
+    """Return the dataset with adjusted rewards, for a critic that does not model episode effects, trends or step lengths.
 
-    The rewards are those of an average episode at an average time, and make up for the discount of a longer or shorter step.
+    The rewards become those of an average episode at an average time. They also compensate for the difference between the
+    critic's fixed discount and that of a longer or shorter step.
     """
     log, equation = analysis.specification.log, analysis.specification.equation
     decisions, found = equation.decisions, equation.adjustments
     fit = estimate.fit_policy(equation, analysis.rule(decisions.next_states)[None])
-    # The effect of a word is part of a state's value, so it stays.
+    # The effect of a category is part of the state's value, so it is not removed.
     wordless = dataclasses.replace(decisions, words=decisions.words[:, :0])
     effects = fit.raw_residuals - Effects(wordless, Adjustments(found.by_episode, found.knots, found.seasons)).remove(
         fit.raw_residuals
@@ -33,12 +34,12 @@ def adjusted_log(analysis: Analysis) -> Log:
 
 
 def imitate(model: TableModel, copy: TableModel, actions: np.ndarray) -> None:
-    """Make a model take some actions at its log's rows. Its critic, and its model of the log's behaviour, stay as they are.
+    """Train a model to take the given actions at its dataset's rows, without changing its critic or its behaviour model.
 
-    An agent can clone the behaviour in its buffer. So a copy is shown these actions as if they had been logged, and the
-    weights that change when it adopts that clone are those that act.
+    An agent can clone the behaviour in its buffer. So a copy is trained as if these actions had been logged, and then adopts
+    its clone as its policy. The weights that change in that last step are those that choose actions, and only they are copied.
 
-    :param copy: A new model of the same log.
+    :param copy: A new model built from the same dataset.
     """
     copy.policy.load_state_dict(model.policy.state_dict())
     copy.replay_buffer.actions[: len(actions), 0] = copy.policy.stored_actions(actions)

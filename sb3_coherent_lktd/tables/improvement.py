@@ -1,4 +1,4 @@
-"""From a log to the model that is saved, and to what can be said of its gain."""
+"""Learn a policy from a table, put it into a model that can be saved, and report its gain."""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,20 +16,20 @@ from sb3_coherent_lktd.tables.analysis.features import some
 from sb3_coherent_lktd.tables.log import Log
 from sb3_coherent_lktd.tables.model import TableModel, predicted_columns
 
-#: Most rows that the report describes the policy on, and most that a network is asked about at once
+#: The maximum number of rows on which the report describes the policy, and that a network evaluates at once
 _ADVISED, _CHUNK = 20_000, 8192
 
 
 @dataclass
 class Improvement:
     model: TableModel
-    #: Its gain is that of the learned policy as the model's network holds it.
+    #: Its gain is that of the network's imitation of the learned policy.
     analysis: Analysis
-    #: What the network loses against the policy that it imitates. It has been taken off the gain.
+    #: How much value the network loses against the policy that it imitates. It is already subtracted from the gain.
     shortfall: float
-    #: Whether the model has gone back to a clone of the log's behaviour, as the learned policy showed no gain
+    #: Whether the model was reset to a clone of the behaviour policy, because the learned policy showed no gain
     is_withheld: bool
-    #: Some of the log's rows, and the learned policy's advice for them
+    #: A sample of the table's rows, and the learned policy's advice for them
     rows: pd.DataFrame
     advice: pd.DataFrame
 
@@ -42,7 +42,7 @@ class Improvement:
         def times(factor: float) -> dict[str, float]:
             return {"estimate": gain.mean * factor, "lower": gain.lower * factor, "upper": gain.upper * factor}
 
-        # A percentage of about 0 means nothing.
+        # The gain is given as a percentage only if the mean reward is clearly different from 0.
         is_clear = abs(decisions.rewards.mean()) > 4 * decisions.rewards.std() / np.sqrt(len(decisions))
         return {
             "gain_is_shown": analysis.is_shown,
@@ -72,8 +72,10 @@ class Improvement:
 
 
 def improve(build: Callable[[Log], TableModel], log: Log, gamma: float, seed: int, say: Callable[[str], None]) -> Improvement:
-    """:param build: It makes a new agent whose buffer holds a log.
-    :param say: It is told of each stage as that starts.
+    """Learn a policy from the table, measure its gain, and return both, with an agent that holds the policy.
+
+    :param build: Returns a new agent whose buffer holds the given dataset.
+    :param say: Called with a description of each stage as it starts.
     """
     say(f"Learning a policy, and measuring its gain in {crossfit.FOLDS} folds")
     analysis = crossfit.analyse(log, gamma, seed)
@@ -95,7 +97,8 @@ def improve(build: Callable[[Log], TableModel], log: Log, gamma: float, seed: in
     result = Improvement(model, analysis, shortfall, False, log.table.iloc[rows], advised)
     if analysis.is_shown:
         return result
-    # If the log's actions were mostly random, always taking the likeliest is no safer than the learned policy.
+    # Fall back on the behaviour clone, unless it measures worse. If the logged actions were mostly random, always taking the
+    # likeliest one is no safer than the learned policy.
     learned = {name: tensor.clone() for name, tensor in model.policy.state_dict().items()}
     model._clone_behaviour()
     if not analysis.is_sound or ((gain := measure()).upper >= 0 and gain.lower >= analysis.gain.lower):

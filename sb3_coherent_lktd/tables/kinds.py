@@ -1,4 +1,4 @@
-"""Tell from a column's cells, given its role, whether it holds words, choices or amounts."""
+"""Infer from a column's cells and its role whether it holds categories, discrete numbers or continuous ones."""
 
 import itertools
 import re
@@ -9,9 +9,10 @@ import pandas as pd
 from sb3_coherent_lktd.tables import cells, numbers
 from sb3_coherent_lktd.tables.schema import Column
 
-#: Most values of an action that are choices, and not a range: of whole numbers, and of others
+#: A numeric action is discrete if it has at most this many distinct values: if they are whole numbers, and if they are not.
 MAX_WHOLE_CHOICES, MAX_CHOICES = 50, 12
-#: Most words in one column, and most that get a flag each. Memory would grow with the rows times the words.
+#: The maximum number of categories in a column, and the maximum that is one-hot encoded, whose memory grows with the rows
+#: times the categories
 MAX_CATEGORIES, MAX_FLAGS = 1000, 50
 #: With fewer rows than this, a column's cells may all differ by chance.
 _FEW_ROWS = 20
@@ -37,7 +38,7 @@ def is_identifier(column: pd.Series) -> bool:
 
 
 def observation(column: pd.Series) -> Column:
-    """:param column: Floats if it holds amounts."""
+    """Return the description of an observation column, which must already have a float dtype if it is numeric."""
     if not pd.api.types.is_float_dtype(column):
         found = _words(column)
         return Column(str(column.name), found, is_hashed=len(found) > MAX_FLAGS)
@@ -57,7 +58,10 @@ def _words(column: pd.Series) -> list[str]:
 
 
 def actions(table: pd.DataFrame, categorical: set[str]) -> list[Column]:
-    """:param categorical: The columns that are choices by their type, however many numbers they hold."""
+    """Return the description of each action column, as discrete or continuous.
+
+    :param categorical: The columns with a categorical dtype, which are discrete even if they hold many distinct numbers.
+    """
     values = {name: np.unique(table[name].dropna()) for name in table if pd.api.types.is_float_dtype(table[name])}
     is_whole = {name: (found == found.round()).all() for name, found in values.items()}
     limits = {
@@ -65,7 +69,8 @@ def actions(table: pd.DataFrame, categorical: set[str]) -> list[Column]:
         for name in values
     }
     if any(len(found) > limits[name] for name, found in values.items()):
-        # Beside a range, only a few numbers are choices. They may be codes, such as 101, 205 and 309, with nothing between.
+        # If one column is continuous, the others stay discrete only if they have few values. Those may be codes, such as 101,
+        # 205 and 309, between which no value is valid.
         limits = {name: MAX_CATEGORIES if name in categorical else MAX_CHOICES for name in values}
     is_range = {name: len(found) > limits[name] for name, found in values.items()}
     listed = {name: [*map(int if is_whole[name] else float, found)] for name, found in values.items()}

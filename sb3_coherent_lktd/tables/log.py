@@ -12,15 +12,15 @@ from sb3_coherent_lktd.tables.timeline import Timeline
 
 @dataclass
 class Log:
-    """What :func:`read_log` returns. It is taken wherever ``data`` is."""
+    """The dataset that :func:`read_log` returns. Every ``data`` argument accepts it."""
 
-    #: The named columns, with the rows in order. A transition leads from one of ``rows`` to the next, or is a real end.
+    #: The named columns, with the rows in order. A transition leads from one of ``rows`` to the next row, or terminates.
     table: pd.DataFrame
     schema: Schema
     timeline: Timeline
     #: For each row of the table, how many precede it since its episode started
     positions: np.ndarray
-    #: For each transition: its row, its reward, and whether it is a real end
+    #: For each transition: its row, its reward, and whether it terminates its episode
     rows: np.ndarray
     rewards: np.ndarray
     terminations: np.ndarray

@@ -1,4 +1,4 @@
-"""What the code for tables needs of an agent."""
+"""The interface that the code for tables needs from an agent."""
 
 from typing import Any, Protocol
 
@@ -42,10 +42,10 @@ class TableModel(Protocol):
     def _critic(self) -> Critic: ...
 
     def _usual_actions(self, states: th.Tensor) -> th.Tensor:
-        """Return what the log's behaviour most likely does, as a buffer holds actions."""
+        """Return the behaviour policy's most likely actions, as a replay buffer stores them."""
 
     def _clone_behaviour(self) -> None:
-        """Make the policy the model of the log's behaviour."""
+        """Replace the policy with the model of the behaviour policy."""
 
 
 def predicted_columns(model: TableModel, observations: np.ndarray) -> np.ndarray:

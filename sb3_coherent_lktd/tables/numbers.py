@@ -17,18 +17,18 @@ _ACCOUNTING = re.compile(r"^\((.+)\)$|^(.+)-$")
 #: What programs and people write for a number that they do not have
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-", ".", "?", "\N{EN DASH}", "\N{EM DASH}"}
 _BOOLEANS = {"true": "1", "false": "0"}
-#: The cells of a column that are looked at to tell what it holds
+#: The number of cells that are inspected to infer what a column holds
 _SAMPLE = 2000
 
 
 class Marks(NamedTuple):
-    """The table's decimal mark and its thousands separator, where known. They settle a column such as `2.904`."""
+    """The table's decimal mark and its thousands separator, where known. They resolve ambiguous numbers such as `2.904`."""
 
     decimal: str = ""
     thousands: str = ""
 
 
-#: With nothing to say otherwise a point is a decimal point, and a comma could be either.
+#: By default a point is the decimal mark, and a comma is ambiguous.
 USUAL_MARKS = Marks(".")
 
 
@@ -64,7 +64,7 @@ def holds_numbers(column: pd.Series) -> bool:
 
 
 def marks_of(table: pd.DataFrame, default: Marks) -> Marks:
-    """Return the marks that the table's columns of numbers show, if they agree."""
+    """Return the marks that the table's numeric columns imply: ``default`` if they imply none, and none if they disagree."""
     shown = set()
     for name in table:
         if pd.api.types.infer_dtype(column := table[name].iloc[:_SAMPLE]) == "string":
@@ -109,7 +109,7 @@ def _from_text(column: pd.Series, marks: Marks) -> np.ndarray:
 
 
 def is_blank(column: pd.Series) -> np.ndarray:
-    """Return which cells are empty. Among numbers `NA` and the like are too, while among words they are words."""
+    """Return which cells are empty. `NA` and the like count as empty in a numeric column, but as words in any other."""
     if not holds_numbers(column):
         return cells.is_empty(column)
     places, spelled = cells.spellings(column)

@@ -17,9 +17,11 @@ from sb3_coherent_lktd.tables.schema import Schema, positions_after, replaced, r
 
 Names = str | Sequence[str]
 
-#: If more than this share of a column's actions or rewards is empty, that is a way of writing something, and no oversight.
+#: If more than this share of an action or reward column is empty, the blanks probably stand for a value, so the user must say
+#: what they mean.
 MAX_EMPTY = 0.05
-#: The last rows' rewards count as unlike the others if chance would put so many outside their range this seldom.
+#: The rewards of the episodes' last rows count as unusual if the probability that so many fall outside the other rewards'
+#: range is below this.
 _UNLIKELY = 1e-4
 
 
@@ -39,14 +41,15 @@ def read_log(
     """Read a table with a row for each decision. A row's next observation is the next row of its episode.
 
     :param table: A DataFrame, or the path of a CSV, an Excel or a Parquet file. Most other arguments name its columns.
-    :param actions: Words, or numbers with few values, are choices. Numbers with many values are a range.
-    :param rewards: A row's reward is the sum of these, less that of ``costs``.
-    :param observations: What was known before the decision. It has to be given, as no default could know that.
+    :param actions: Words, or numbers with few distinct values, are discrete actions. Numbers with many values are continuous.
+    :param rewards: A row's reward is the sum of these columns, minus the sum of ``costs``.
+    :param observations: What was known before the decision. It is required, because the table does not show what was known.
     :param episode: With none, the table is one long episode.
     :param time: With none, the rows are in order and the steps are equally long.
     :param terminations: Whether the episode really ends with this row.
-    :param last_row: ``"ends"`` if every episode really ends with its last row. ``"continues"`` if only the log stops there,
-        so that the row serves only as a next observation. That is the default, unless those rows' rewards stand out.
+    :param last_row: ``"ends"`` if every episode terminates with its last row. ``"continues"`` if only the recording stops
+        there, so that the row serves only as a next observation. That is the default, but if those rows' rewards are unusual,
+        an error asks for an explicit value.
     :param blank: What an empty cell means, by column, as in ``{"dose": 0}``. ``None`` means that it was not recorded.
     """
     given = dict(actions=actions, rewards=rewards, costs=costs, episode=episode, time=time, terminations=terminations)
@@ -105,7 +108,7 @@ def _check_roles(roles: dict[str, list[str]]) -> None:
     for role in "time", "terminations":
         if len(roles[role]) > 1:
             checks.refuse(role, roles[role], "one column")
-    # An observation that holds the row's own action or reward would know the future.
+    # An observation that holds the row's own action or reward would leak information from after the decision.
     seen: dict[str, str] = {}
     for role in "actions", "rewards", "costs", "terminations", "observations":
         for name in roles[role]:
@@ -149,7 +152,11 @@ def _known_outcomes(decisions: pd.DataFrame, meanings: Mapping[str, Any]) -> np.
 
 
 def _check_last_rewards(last: np.ndarray, others: np.ndarray) -> None:
-    """Leaving out the last rows' rewards is harmless if they are like the others, and loses the point if they are the pay."""
+    """Raise an error if the rewards of the episodes' last rows are unlike the others.
+
+    Those rewards are left out by default. That is harmless if they are typical, but not if they are the episodes' final
+    payoff.
+    """
     last, low, high = last[~np.isnan(last)], others.min(), others.max()
     beyond = np.maximum(low - last, last - high)
     count = np.count_nonzero(beyond > 0)

@@ -1,4 +1,4 @@
-"""One page on what a new policy gains, where it differs from the log, and where the log is too thin to say."""
+"""A one-page report on a new policy's gain, on where it differs from the logged actions, and on where the data is sparse."""
 
 import base64
 import io
@@ -14,22 +14,24 @@ from matplotlib.figure import Figure
 from sb3_coherent_lktd.tables.improvement import Improvement
 from sb3_coherent_lktd.tables.schema import Column
 
-#: The ranges that a column of numbers is cut into, and the most groups, actions and options that are shown
+#: The number of bins for a numeric column, and the maximum numbers of groups, action columns and options that are shown
 RANGES, MAX_GROUPS, MAX_ACTIONS, MAX_OPTIONS = 8, 12, 3, 10
-#: A group of rows is thin if it has fewer than this, or if the log supports less than this share of them.
+#: A group is reported as having too little data if it has under ``THIN_ROWS`` rows, or a share under ``THIN_SHARE`` of them is
+#: supported by the data.
 THIN_ROWS, THIN_SHARE = 10, 0.9
 _EMPTY = " (empty)"
+#: The colours of the logged actions and of the new policy
 _OLD, _NEW = "#8a8f98", "#1769aa"
 
 
 def figure(number: float, sign: str = "") -> str:
-    """Return three digits, with no exponent."""
+    """Format a number with three significant digits, and no exponent."""
     decimals = 2 - int(np.floor(np.log10(abs(number)))) if number else 0
     return f"{round(number, decimals):{sign},.{max(decimals, 0)}f}".replace("-", "−")
 
 
 def groups_of(rows: pd.DataFrame, column: Column) -> pd.Categorical:
-    """Return each row's word, its number, or the range of its number. Rare words are one group, and so are empty cells."""
+    """Return each row's group: its category, its number, or its number's bin. Rare categories share a group, as do blanks."""
     values = pd.Series(column.read(rows))
     if column.values is not None:
         common = values.value_counts().index[:MAX_GROUPS].sort_values()
@@ -42,7 +44,7 @@ def groups_of(rows: pd.DataFrame, column: Column) -> pd.Categorical:
 
 
 def _ranges(values: pd.Series) -> pd.Series:
-    """Number ranges of about equally many rows. A value that fills such a range, as 0 often does, has one to itself."""
+    """Return each value's bin, for bins of about equal counts. A value that fills a bin, as 0 often does, gets its own."""
     shares = values.value_counts(normalize=True)
     frequent = shares.index[shares > 1 / RANGES].to_numpy()
     others = values[~values.isin(frequent)].dropna()
@@ -64,13 +66,13 @@ def _spans(ends: np.ndarray) -> list[str]:
 
 
 def _explained(values: pd.DataFrame, groups: pd.Categorical) -> float:
-    """Return the variance of some columns' means over the groups, less what chance gives."""
+    """Return the between-group variance of the columns, minus the part that is expected by chance."""
     means = values.groupby(groups, observed=True).transform("mean")
     return float(means.var().sum() - values.var().sum() * (len(groups.categories) - 1) / len(values))
 
 
 class Report:
-    """The log's rows are grouped by the column along which the new policy differs most."""
+    """The contents of the report. Rows are grouped by the observation that best explains how the new policy differs."""
 
     def __init__(self, result: Improvement) -> None:
         assert result.model.schema is not None
@@ -78,7 +80,7 @@ class Report:
         self.figures = result.figures()
         self.advice = result.advice.reset_index(drop=True)
         self.supported, self.as_logged = (self.advice.iloc[:, place] for place in (-2, -1))
-        #: For each action, the log's and the new: a flag for each option, or one column of numbers
+        #: For each action column, the logged and the new actions: one-hot if they are discrete, or else one column of numbers
         self.actions = {column: [self._spread(table, column) for table in (rows, self.advice)] for column in self._hashable()}
         changes = pd.concat(
             [(new - old) / (old.std().max() or 1) for old, new in self.actions.values()], axis=1, ignore_index=True
@@ -154,8 +156,12 @@ class Report:
         return picture
 
     def html(self, title: str, outcome: str) -> str:
-        """:param outcome: What the reward is, in the table's words."""
-        # The pictures keep their labels as text, so that the browser's fonts draw any script. A "$" in one is no formula.
+        """Return the report as an HTML page.
+
+        :param outcome: A description of the reward, in terms of the table's columns.
+        """
+        # Labels stay text in the SVG, so that the browser's fonts can draw any script. A "$" in a label must not start a
+        # formula.
         style: Any = {"text.parse_math": False, "text.usetex": False, "axes.titlesize": 10, "svg.fonttype": "none"}
         with matplotlib.rc_context(style), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")

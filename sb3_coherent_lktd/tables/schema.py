@@ -1,4 +1,4 @@
-"""What a table's columns mean, so that a model takes rows, and gives actions, in its user's own words and units."""
+"""What a table's columns mean, so that a model can take rows and return actions in the user's own labels and units."""
 
 import dataclasses
 import difflib
@@ -14,23 +14,23 @@ from gymnasium import spaces
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.tables import cells, numbers, timeline
 
-#: The features of a word in a column that has too many words for a flag each
+#: The length of a category's hash code, in a column that has too many categories for one-hot encoding
 CODE_SIZE = 32
 
 
 class Column(NamedTuple):
-    """Saved models hold these fields as a list, so a new one goes last and has a default."""
+    """How one column is encoded. Saved models hold these fields as a list, so a new field must go last and have a default."""
 
     name: str
-    #: The words or numbers that it may hold. With none it holds any number.
+    #: The words or numbers that it may hold, or ``None`` if it is continuous
     values: Sequence[Any] | None = None
-    #: The least and the greatest, for an action that is any number
+    #: The least and the greatest value, for a continuous action
     bounds: Sequence[float] | None = None
     #: The number that stands in for an empty cell. With none, such a cell is refused.
     fill: float | None = None
     #: Whether a further feature says that the number is missing
     marks_missing: bool = False
-    #: Whether each word is a fixed pattern of ``CODE_SIZE`` signs, in place of a flag of its own
+    #: Whether each word is encoded as a hash code of ``CODE_SIZE`` entries of ±1, instead of one-hot
     is_hashed: bool = False
     #: How many rows back in the episode the cell is taken from
     lag: int = 0
@@ -45,7 +45,7 @@ class Column(NamedTuple):
         return CODE_SIZE if self.is_hashed else len(self.values) if self.values else 1 + self.marks_missing
 
     def read(self, table: pd.DataFrame) -> np.ndarray:
-        """Return each row's number, or else the place of its value. An empty cell that is no value gives NaN."""
+        """Return each row's number, or its index in ``values``. An empty cell gives NaN, unless it is one of the values."""
         column = table[self.name]
         if self.values is None:
             return numbers.read(column)
@@ -75,7 +75,7 @@ class Column(NamedTuple):
         return words
 
     def named(self, places: np.ndarray) -> np.ndarray:
-        """Return the values at some places. True and False are booleans, since the text "False" would count as true."""
+        """Return the values at the given indices. "True" and "False" become booleans, since the text "False" is truthy."""
         values = list(self.values or ())
         if self.has_words and {word.casefold() for word in values} <= {"true", "false"}:
             values = [word.casefold() == "true" for word in values]
@@ -91,7 +91,7 @@ class Column(NamedTuple):
 
 
 def nearest(given: Iterable[Any], known: Sequence[Any]) -> Any:
-    """Return the known value that is spelled most like the first of some."""
+    """Return the known value that is spelled most like the first of the given ones."""
     spelled = {str(item).casefold(): item for item in known}
     return spelled[difflib.get_close_matches(str(next(iter(given), "")).casefold(), spelled, 1, 0)[0]]
 
@@ -104,7 +104,7 @@ def require_columns(table: pd.DataFrame, names: Iterable[str], reason: str = "")
 
 
 def shifted(values: np.ndarray, positions: np.ndarray, lag: int, fill: float = np.nan) -> np.ndarray:
-    """Return the values of some rows earlier, given how many rows precede each in its episode."""
+    """Return each row's value from ``lag`` rows earlier in its episode, or ``fill`` if its position there is below ``lag``."""
     return np.where((positions >= lag).reshape(-1, *[1] * (values.ndim - 1)), np.roll(values, lag, 0), fill)
 
 
@@ -149,7 +149,7 @@ class Schema:
 
     @property
     def lags(self) -> dict[str, int]:
-        """For each column whose earlier cells are observed, how many rows back they reach."""
+        """The greatest lag of each column whose earlier values are part of the observation."""
         return {column.name: column.lag for column in self.observations if column.lag}
 
     @property
@@ -157,7 +157,7 @@ class Schema:
         return [*self.episode, *filter(None, [self.time])]
 
     def with_lags(self, lags: Mapping[str, int]) -> "Schema":
-        """Return the schema whose observations include so many earlier cells of some observations or actions."""
+        """Return a schema whose observations include the given number of lags of each named observation or action."""
         observations = [column for column in self.observations if not column.lag]
         for column in [*observations, *self.actions]:
             fill = float(np.mean(column.bounds)) if column.bounds else column.fill
@@ -166,7 +166,7 @@ class Schema:
         return dataclasses.replace(self, observations=observations)
 
     def with_ranges(self) -> "Schema":
-        """Return a schema with a range. If it has none, each action of numbers becomes one, from the least to the greatest."""
+        """Return a schema with a continuous action. If it has none, each numeric action becomes one, over its logged range."""
         if self.has_ranges:
             return self
         if all(column.has_words for column in self.actions):
@@ -180,7 +180,7 @@ class Schema:
         return dataclasses.replace(self, actions=ranges)
 
     def encode_observations(self, table: pd.DataFrame, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the features of ordered rows, and whether each has every cell that the log always had.
+        """Return the features of ordered rows, and whether each row has every cell that the training table always had.
 
         :param positions: How many rows precede each in its episode.
         """
@@ -199,7 +199,7 @@ class Schema:
         return features, is_whole
 
     def encode_rows(self, table: pd.DataFrame, marks: numbers.Marks = numbers.USUAL_MARKS) -> tuple[np.ndarray, np.ndarray]:
-        """The same for rows as a user gives them, in their own order."""
+        """Like :meth:`encode_observations`, but for rows in any order, as a user gives them. The results keep that order."""
         require_columns(table, [column.name for column in self.observations if not column.lag])
         order, starts = np.arange(len(table)), np.ones(len(table), bool)
         if self.lags:
@@ -216,12 +216,15 @@ class Schema:
         return features[np.argsort(order)], is_whole[np.argsort(order)]
 
     def without_history(self, features: np.ndarray) -> np.ndarray:
-        """Given features that begin with those of the rows' own cells, return the features of rows that start an episode."""
+        """Return the features with all lagged columns set to missing, as at the start of an episode.
+
+        :param features: They must begin with the features of the columns that have no lag.
+        """
         own = features[:, : sum(column.width for column in self.observations if not column.lag)]
         return np.hstack([own, *(column.encode(np.full(len(own), np.nan)) for column in self.observations if column.lag)])
 
     def decode_observations(self, features: np.ndarray) -> pd.DataFrame:
-        """Return the rows' own cells, without those of earlier rows."""
+        """Decode features into a table of the observation columns, without the lagged ones."""
         parts = np.split(features, np.cumsum([column.width for column in self.observations[:-1]], dtype=int), 1)
         pairs = zip(self.observations, parts, strict=True)
         return pd.DataFrame({column.name: column.decode(part) for column, part in pairs if not column.lag}).infer_objects()
@@ -246,7 +249,7 @@ class Schema:
         return observation
 
     def actions_by_name(self, actions: Any) -> np.ndarray:
-        """Encode what a user's function returns. Where an action is a word, its place among the sorted words serves too."""
+        """Encode the actions that a user's function returns. A word may also be given as its index among the sorted words."""
         names = [column.name for column in self.actions]
         if not isinstance(actions, pd.DataFrame | dict):
             array = np.asarray(actions)
@@ -264,7 +267,7 @@ def _space_of(values: Sequence[Any] | None, bounds: Any) -> spaces.Space:
 
 
 def replaced(table: pd.DataFrame, columns: Mapping[str, Any]) -> pd.DataFrame:
-    """Return a table with other cells in some columns. ``assign`` would fail on a column named `self`."""
+    """Return a copy of the table with some columns replaced. ``assign`` would fail on a column named `self`."""
     table = table.copy(deep=False)
     for name, column in columns.items():
         table[name] = column

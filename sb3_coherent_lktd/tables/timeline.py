@@ -1,6 +1,7 @@
 """The order of a table's rows, and the time between them.
 
-Rows that are in order under some reading of their times stay as they are. Others are sorted only if all readings agree.
+A time column may have several interpretations ("readings"), such as day first or month first. Rows that are in order under
+some reading stay as they are. Otherwise they are sorted, but only if all readings give the same order.
 """
 
 import re
@@ -14,7 +15,7 @@ from sb3_coherent_lktd.tables import calendars, cells, numbers
 
 _HOUR, _DAY = 3600, 86_400
 _UNITS = {"day": _DAY, "hour": _HOUR, "minute": 60, "second": 1}
-#: Steps count as equally long within this share of their median, as months do.
+#: Steps count as equally long if all are within this share of their median, so that calendar months do.
 _EVEN = 0.15
 
 
@@ -24,7 +25,7 @@ class Timeline(NamedTuple):
     #: The rows' places in the table as it was given
     order: np.ndarray
     episodes: np.ndarray
-    #: The time in usual steps, on a scale that all episodes share
+    #: The time as a whole number of typical steps, on a scale that all episodes share
     ticks: np.ndarray
     #: The time until the episode's next row, or NaN. It is ``None`` if the steps are equally long, or of unknown length.
     lengths: np.ndarray | None = None
@@ -33,15 +34,16 @@ class Timeline(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """What a column's cells would mean.
+    """One interpretation of a time column.
 
-    Labels such as `Week 1` have no distances, and cannot be sorted, as a year may end among them.
+    Labels such as `Week 1` have no distances between them. They cannot be used to sort, because a new year may start among
+    them.
     """
 
     values: np.ndarray
     kind: str  # "date", "number" or "label"
     can_sort: bool = True
-    #: Whether it may start again, as it has no year
+    #: Whether the values may wrap around to the start, because they include no year
     can_wrap: bool = True
 
 
@@ -83,12 +85,12 @@ def _readings(column: pd.Series, marks: numbers.Marks) -> list[_Reading]:
     labels = [label._replace(values=label.values[places]) for label in _labels(texts)]
     if not numbers.holds_numbers(column):
         return labels
-    if all(re.fullmatch(r"-?\d+", text) for text in texts):  # Nanoseconds since 1970 have more digits than a float.
+    if all(re.fullmatch(r"-?\d+", text) for text in texts):  # Subtract as integers, since a float would round nanoseconds.
         least = min(whole := [*map(int, texts)])
         return [_Reading(np.array([number - least for number in whole], float)[places], "number")]
     values = numbers.read(column, marks)
     cells.require(column, ~np.isnan(values), "filled in")
-    # Beside 1.9, 1.10 is a later label and not a smaller number.
+    # In a column that also has 1.9, the value 1.10 may be a later label and not a smaller number.
     may_be_labels = all(any(re.search(ending, text) for text in texts) for ending in (r"[.,]\d$", r"[.,]\d+0$"))
     return [_Reading(values, "number", can_sort=not may_be_labels), labels[0]]
 
@@ -102,7 +104,7 @@ def _labels(texts: list[str]) -> list[_Reading]:
 
 
 def _steps(reading: _Reading, goes_on: np.ndarray) -> np.ndarray:
-    """Return the times from each row to the next of its episode. Clocks are put back by an hour, in the small hours."""
+    """Return the time from each row to the next of its episode, allowing for clocks that are put back by an hour at night."""
     steps = np.diff(reading.values)[goes_on]
     if reading.kind == "date" and len(steps) and 0 < np.median(steps) <= _HOUR:
         is_night = reading.values[1:][goes_on] % _DAY < 4 * _HOUR
@@ -116,7 +118,7 @@ def _unevenness(reading: _Reading, goes_on: np.ndarray) -> float:
 
 
 def _goes_round(reading: _Reading, goes_on: np.ndarray) -> bool:
-    """Whether each step is a short one forward on a dial, as from 23:00 to 00:00, or from week 52 to week 1."""
+    """Whether each step is a short move forward in a cycle, as from 23:00 to 00:00, or from week 52 to week 1."""
     distinct, ranks = np.unique(reading.values, return_inverse=True)
     forward = np.diff(ranks)[goes_on] % len(distinct)
     return reading.can_wrap and bool(((forward > 0) & (forward < len(distinct) / 2)).all())
@@ -141,7 +143,7 @@ def _ticks(reading: _Reading, goes_on: np.ndarray) -> np.ndarray:
     if reading.kind == "label" or not goes_on.any():
         return ranks
     usual, gaps = np.quantile(_steps(reading, goes_on), 0.25, method="lower"), np.diff(distinct)
-    if (gaps > usual / 2).all():  # The episodes share their times. Rounding each gap keeps months in step.
+    if (gaps > usual / 2).all():  # The episodes share their times. Round each gap, so that unequal months do not drift.
         return np.append(0, np.rint(gaps / usual).cumsum()).astype(int)[ranks]
     return np.rint((reading.values - distinct[0]) / usual).astype(int)
 

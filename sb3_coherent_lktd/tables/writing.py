@@ -14,7 +14,7 @@ SUFFIXES = ".csv", ".xlsx"
 _FORMULA = re.compile(r"\s*[=+\-@]")
 #: A signed number is no formula.
 _SIGNED = re.compile(r"\s*[+-][$€£]?\d[\d.,' ]*([eE][+-]?\d+)?\s*[%€]?")
-#: A number that a spreadsheet shows as it was written. It would change `010`, `1.10` and an id of 19 digits.
+#: Matches the numbers that a spreadsheet shows as they were written. It would change `010`, `1.10` or an id of 19 digits.
 _PLAIN = re.compile(r"-?(0|[1-9]\d{0,8})(\.\d{0,5}[1-9])?")
 
 
@@ -33,7 +33,7 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
 
 
 def _guarded(value: Any) -> Any:
-    """An apostrophe in front makes a spreadsheet take the cell as text."""
+    """Put an apostrophe before text that looks like a formula, so that a spreadsheet reads it as text."""
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _SIGNED.fullmatch(value) else value
 
 

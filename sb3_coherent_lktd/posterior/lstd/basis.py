@@ -1,4 +1,4 @@
-"""The functions that Q is a sum of, and the random ones that show what such a sum can miss."""
+"""The basis functions in which Q is linear, and random functions from the prior ("probes") that measure their error."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from sb3_coherent_lktd.posterior.lstd.kernel import Scales, fourier_features, matern, spread_out
 
-#: The random Fourier features that a draw from the prior is made of
+#: The number of probes, which are the random Fourier features that make up a draw from the prior
 PROBES = 384
-#: Added to the kernel's diagonal, since centres may all but coincide
+#: Added to the diagonal of the kernel matrix, which is singular if two centres nearly coincide
 _JITTER = 1e-5
 
 
@@ -21,15 +21,16 @@ class Points(NamedTuple):
 
     #: (n, features)
     states: Tensor
-    #: (n, draws, coordinates). A Discrete action is one draw that holds each option's probability.
+    #: (n, draws, coordinates). For Discrete actions there is one draw, which holds each action's probability.
     actions: Tensor
 
 
 @dataclass
 class Basis:
-    """A kernel at each of some centres (Nyström's method), and then a constant.
+    """A kernel function at each of a set of centres (Nyström's method), followed by a constant feature.
 
-    Every function is a state's part times an action's part, so all options of a state cost about as much as one.
+    Each function is the product of a state factor and an action factor, so evaluating all discrete actions at a state costs
+    about as much as evaluating one.
     """
 
     state_scales: Tensor
@@ -37,20 +38,20 @@ class Basis:
     #: (centres, features) and (centres, coordinates), scaled
     state_centres: Tensor
     action_centres: Tensor
-    #: (features + 2, probes): the frequencies, phases and sizes
+    #: (features + 2, probes): the frequencies, phases and amplitudes of the probes' state factors
     state_waves: Tensor
-    #: (coordinates + 1, probes): the frequencies and phases
+    #: (coordinates + 1, probes): the frequencies and phases of the probes' action factors
     action_waves: Tensor
     discrete: bool
 
     @classmethod
     def around(cls, states: Tensor, actions: Tensor, counts: Tensor, scales: Scales, size: int, discrete: bool) -> "Basis":
-        """Take up to ``size`` centres from some distinct pairs, which occur ``counts`` times."""
+        """Return a basis with up to ``size`` centres, chosen among distinct state-action pairs that occur ``counts`` times."""
         states, actions, generator = states * scales.states, actions * scales.actions, th.Generator().manual_seed(0)
         chosen = spread_out(th.cat([states, actions], 1), counts, size)
         state_waves = th.vstack(fourier_features(states.shape[1], PROBES, generator))
         frequencies, phases, sizes = fourier_features(actions.shape[1], PROBES, generator)
-        # The states' sizes are the only weights, so the actions' frequencies are drawn by theirs.
+        # Only the state factors have amplitudes, so the action frequencies are resampled by their squared amplitudes instead.
         drawn = th.multinomial(sizes.square(), PROBES, replacement=True, generator=generator)
         widths = frequencies.norm(dim=0)[drawn] * th.nn.functional.normalize(
             th.randn(frequencies.shape, generator=generator), dim=0
@@ -67,7 +68,7 @@ class Basis:
         return gram
 
     def missed_share(self, points: Points) -> float:
-        """Return the share of the prior's variance at some points that no sum of the kernels can follow."""
+        """Return the share of the prior variance at the points that no linear combination of the kernels can represent."""
         kernels = self.features(points)[:, :-1]
         return 1 - (kernels * th.linalg.solve(self.precision(), kernels.T).T).sum(1).mean().item()
 
@@ -88,12 +89,12 @@ class Basis:
         )
 
     def features(self, points: Points) -> Tensor:
-        """Return (n, centres + 1)."""
+        """Return the (n, centres + 1) values of the kernels and the constant."""
         kernels = self.state_kernels(points.states).mul_(self.action_kernels(points.actions))
         return th.cat([kernels, kernels.new_ones(len(kernels), 1)], 1)
 
     def probes(self, points: Points) -> Tensor:
-        """Return (n, probes). With standard normal weights they are a draw from the prior."""
+        """Return the (n, probes) values of the probes. Their sum with standard normal weights is a draw from the prior."""
         return self.state_probes(points.states).mul_(self.action_probes(points.actions))
 
     def _averaged(self, function: Callable[[Tensor], Tensor], actions: Tensor) -> Tensor:

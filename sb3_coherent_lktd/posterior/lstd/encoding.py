@@ -1,4 +1,4 @@
-"""From a task's observations and actions to the kernel's coordinates."""
+"""Convert a task's observations and actions to the coordinates in which the kernel measures distances."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,9 +16,9 @@ from sb3_coherent_lktd.common.calls import evaluating
 from sb3_coherent_lktd.common.normalization import Normalizer
 from sb3_coherent_lktd.posterior.lstd.steps import Steps, identify, in_chunks
 
-#: The side that an image is pooled to, where no network has features for it
+#: An image is average-pooled to this height and width if there is no network to extract its features.
 _POOLED = 12
-#: The states that set the units
+#: The maximum number of rows from which the normalization of the states is computed
 _UNIT_ROWS = 10_000
 
 
@@ -30,10 +30,10 @@ class Rows(NamedTuple):
     rewards: np.ndarray
     next_observations: Any
     terminations: np.ndarray
-    #: (n, options), true for those that are allowed next
+    #: (n, options), true for the discrete actions that are allowed at the next state
     next_masks: np.ndarray | None = None
     weights: np.ndarray | None = None
-    #: What a given policy does next, as :class:`Points` has it
+    #: A given policy's actions at the next states, in the format of :class:`Points`
     next_actions: Tensor | None = None
 
     def at(self, index: np.ndarray) -> "Rows":
@@ -47,7 +47,10 @@ def has_images(space: Any) -> bool:
 
 @th.no_grad()
 def features(observations: Any, space: spaces.Space, network: Any) -> Tensor:
-    """Return (n, features), on the CPU. A network's own serve only for images, since they are fitted to the data's noise."""
+    """Return the (n, features) features of the observations, on the CPU.
+
+    The network's learned features are used only for images, because they have been fitted to the noise in the data.
+    """
     if network is not None and has_images(space):
         with evaluating(network):
             return network.extract_features(on_device(observations, network.device), network.features_extractor).cpu()
@@ -66,14 +69,14 @@ def _flat(part: Tensor) -> Tensor:
 
 
 def on_device(observations: Any, device: th.device) -> PyTorchObs:
-    """Read-only arrays, as pandas gives, are copied."""
+    """Return the observations as tensors on the device. Arrays are copied, since those from pandas may be read-only."""
     return replay.each(
         lambda part: part.to(device) if isinstance(part, Tensor) else th.tensor(part, device=device), observations
     )
 
 
 def embedded(actions: Any, space: spaces.Space) -> Tensor:
-    """From (n, dimensions) actions to (n, 1, coordinates). A choice is one-hot."""
+    """Convert (n, dimensions) actions to (n, 1, coordinates) kernel inputs. Discrete actions are one-hot encoded."""
     actions = th.as_tensor(actions).cpu()
     if isinstance(space, spaces.Box):
         return (actions.float() / math.sqrt(actions.shape[1] / 2)).unsqueeze(1)
@@ -85,7 +88,11 @@ def embedded(actions: Any, space: spaces.Space) -> Tensor:
 def distinct_steps(
     rows: Rows, gamma: float, observation_space: spaces.Space, action_space: spaces.Space, network: BaseModel | None
 ) -> tuple[Steps, np.ndarray, Normalizer]:
-    """Return the steps, which may have no policy yet, the first row of each, and the units of their states."""
+    """Merge identical transitions into steps.
+
+    :return: The steps, the index of each step's first row, and the normalizer of the states. If the rows have no
+        ``next_actions``, those of the steps are a placeholder for the caller to replace.
+    """
     count = len(rows.rewards)
     both = replay.each(lambda *parts: np.concatenate(parts), rows.observations, rows.next_observations)
     state_of, first_states = identify(both)

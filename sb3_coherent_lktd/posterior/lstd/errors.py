@@ -1,8 +1,9 @@
-"""How wrong a solution may be.
+"""The uncertainty of an LSTD estimate, in the notation of ``regression.py``.
 
-The noise of the rows gives P (Σ e² φφᵀ) Pᵀ, with e their TD errors. The prior's part is what the same solve would get wrong
-of a function f from the prior, given its exact rewards f − d f′: that holds the ridge's bias and the basis's. A step that
-leaves the data may lead to any return, and Q* has the bias of a maximum.
+The noise in the rows gives the sandwich covariance P (Σ e² φφᵀ) Pᵀ, where e are their TD errors. The prior contributes the
+error that LSTD would make on a function f drawn from the prior, given the noise-free rewards f − d f′. That covers both the
+bias of the ridge and the approximation error of the basis. In addition, a step to an out-of-distribution state or action may
+lead to any return, and an estimate of Q* has maximization bias.
 """
 
 import torch as th
@@ -12,21 +13,26 @@ from sb3_coherent_lktd.posterior.lstd.basis import PROBES, Basis
 from sb3_coherent_lktd.posterior.lstd.solver import Solution, next_options
 from sb3_coherent_lktd.posterior.lstd.steps import Steps
 
-#: The rows of typical surprise that count as seen wherever a weight is free. A few rows may all have missed a rare outcome.
+#: Each weight that the data determines gets this many pseudo-observations with a TD error of typical size, because a few rows
+#: may all have missed a rare outcome.
 PSEUDO_ROWS = 0.5
-#: The prior's errors are this many times what its fit says, as real values have edges and trends that it does not expect.
+#: The errors due to the prior are inflated by this factor, because real Q-functions have jumps and trends that the fitted
+#: prior does not expect.
 PRIOR_MARGIN = 1.5
-#: The bias of a maximum is reckoned from values that have it already, whose gaps are too wide. So it counts this many times.
+#: The maximization bias is inflated by this factor. It is estimated from values that are already biased, and so have gaps
+#: between actions that are too wide.
 MAXIMUM_MARGIN = 2.0
-#: The share of the jackknife's correction that counts as its own standard deviation, since it is only of first order
+#: The standard deviation of the jackknife correction, as a share of the correction, which is only a first-order one
 CORRECTION_DOUBT = 0.5
-#: The same for the gap between policies that policy iteration could not choose among, so that an interval holds them all
+#: If policy iteration did not converge, this share of the gap between its last policies' values counts as a standard
+#: deviation, so that an interval covers them all.
 UNSETTLED_DOUBT = 0.5
+#: The number of error draws, and of sampled steps, from which the maximization bias is estimated
 _BIAS_DRAWS, _BIAS_STEPS = 8, 2000
 
 
 def row_leverages(solution: Solution) -> Tensor:
-    """Return φᵀWφ for each row: how much it decides its own fitted value."""
+    """Return each row's leverage φᵀWφ, which is the weight of its own target in its fitted value."""
     steps = solution.steps
     parts = (solution.features[span] for span in steps.spans())
     by_step = th.cat([(features @ solution.inverse_gram).mul_(features).sum(1) for features in parts])
@@ -34,17 +40,19 @@ def row_leverages(solution: Solution) -> Tensor:
 
 
 def hidden_variances(errors: Tensor, leverages: Tensor, weights: Tensor | float = 1.0) -> Tensor:
-    """Return the variance that each row's squared TD error does not show, as the fit has followed the row."""
+    """Return the variance that each row's squared TD error understates, because the fit has adapted to that row."""
     squares = errors.square()
-    # The size of the errors that make up most of their variance: thrice that if they are normal, and far more if rare
+    # This is the squared size of the errors that make up most of the variance. It is three times the variance if the errors
+    # are normal, and far more if large errors are rare.
     surprise = (weights * squares.square()).sum() / (weights * squares).sum().clamp(min=1e-300)
     return PSEUDO_ROWS * leverages * surprise / (1 - leverages.mean()).clamp(min=0.05) ** 2
 
 
 def jackknife_correction(solution: Solution, leverages: Tensor) -> Tensor:
-    """Return what the weights lack because each row helps to predict its own next state.
+    """Return the correction to the weights for the bias that arises because each row helps to predict its own next state.
 
-    That flattens the values, the more so the more features there are for each row, as two-stage least squares is biased.
+    This is the many-instruments bias of two-stage least squares. It flattens the values, and grows with the number of features
+    per row.
     """
     basis, steps, moments = solution.basis, solution.steps, th.zeros_like(solution.weights)
     totals = steps.total(solution.errors() * leverages)
@@ -60,7 +68,10 @@ def bellman_probes(basis: Basis, steps: Steps, span: slice) -> Tensor:
 
 
 def draw_errors(solution: Solution, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the corrected weights, and (functions, count) draws of their error: for the features, and for the probes."""
+    """Return the bias-corrected weights, and draws of the estimate's error.
+
+    The draws are two (functions, count) arrays of weights: one for the features, and one for the probes.
+    """
     leverages = row_leverages(solution)
     basis, steps, generator, errors = solution.basis, solution.steps, th.Generator().manual_seed(0), solution.errors()
     variances = errors.square() + hidden_variances(errors, leverages, steps.weights)
@@ -81,9 +92,9 @@ def draw_errors(solution: Solution, count: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 def _maximum_bias(solution: Solution, feature_errors: Tensor, probe_errors: Tensor) -> Tensor:
-    """Return the weights of what errors of this size add to Q*, through the maximum at each later step.
+    """Return the weights of the bias that errors of this size add to Q*, through the maximum over actions at later steps.
 
-    Its sign is unknown: the noise has raised the maximum, and a doubtful action may be better than it looks.
+    The sign of the bias is unknown: noise has raised the maximum, but an uncertain action may also be better than it looks.
     """
     basis, steps, moments = solution.basis, solution.steps.sample(_BIAS_STEPS), th.zeros_like(solution.weights)
     assert steps.allowed is not None

@@ -7,17 +7,19 @@ import numpy as np
 import torch as th
 from torch import Tensor
 
-#: The factors on a state's and an action's coordinates, before the data has a say. Both have a length near 1.
+#: The default inverse length scales of the state and action coordinates. State and action vectors both have a norm near 1.
 _STATE_SCALE, _ACTION_SCALE = 0.7, 0.4
-#: The prior standard deviations of their logarithms: of what a state's or an action's share, and of each one's own part
+#: The prior standard deviations of the log scales: of the term that all state (or all action) coordinates share, and of each
+#: coordinate's own term
 _SHARED_STD, _OWN_STD = 1.0, 1.0
+#: The maximum number of loss evaluations by L-BFGS when the scales are fitted
 _EVALUATIONS = 20
-#: The span of the mixing variable below, outside which the kernel has a share of 1e-3 or less of its variance
+#: The range of the mixing variable in :func:`fourier_features`. At most 1e-3 of the kernel's variance lies outside it.
 _MIXTURE = 1e-5, 6.0
 
 
 def matern(first: Tensor, second: Tensor) -> Tensor:
-    """From (n, dimensions) and (m, dimensions) to (n, m), for the smoothness 3/2."""
+    """Return the (n, m) Matérn kernel matrix, with smoothness 3/2, between (n, dimensions) and (m, dimensions) points."""
     squares = th.addmm(second.square().sum(1), first, second.T, alpha=-2).add_(first.square().sum(1, keepdim=True))
     if squares.requires_grad:
         distances = squares.clamp(min=1e-12).mul(3).sqrt()
@@ -40,15 +42,16 @@ class Scales(NamedTuple):
 
 @th.enable_grad()
 def fit_scales(states: Tensor, actions: Tensor, targets: Tensor, counts: Tensor) -> Scales:
-    """Return the most probable scales, given (n,) targets that are each the mean of some counts of noisy values.
+    """Return the maximum a posteriori scales, given (n,) targets that are each the mean of ``counts`` noisy values.
 
-    A coordinate that does not matter gets a small one (automatic relevance determination).
+    A coordinate that does not affect the targets gets a small scale (automatic relevance determination).
     """
     default = Scales.default(states.shape[1], actions.shape[1])
     if len(targets) < 3 or not targets.std() > 0:
         return default
     targets, shares = (targets - targets.mean()) / targets.std(), counts.min() / counts
-    # Each scale's shared part comes first. The last is the logarithm of the noise's variance, over the signal's.
+    # The first two tensors hold the log scales of the states and of the actions, each with its shared term first. The third
+    # sets the logarithm of the ratio of noise variance to signal variance.
     logs = [th.zeros(size, dtype=th.float64, requires_grad=True) for size in (len(default[0]) + 1, len(default[1]) + 1, 1)]
 
     def scales() -> Scales:
@@ -60,7 +63,7 @@ def fit_scales(states: Tensor, actions: Tensor, targets: Tensor, counts: Tensor)
         scaled = [points * scale for points, scale in zip((states, actions), scales(), strict=True)]
         noise = (4 * logs[2] - 3).clamp(-14, 8).exp() * shares
         covariance = matern(scaled[0], scaled[0]) * matern(scaled[1], scaled[1]) + 1 + noise.diag()
-        with th.no_grad():  # The evidence and its gradient, with the signal's variance at its most likely
+        with th.no_grad():  # The marginal likelihood and its gradient, with the signal variance profiled out
             factor = th.linalg.cholesky(covariance)
             precision = th.cholesky_inverse(factor)
             weights = precision @ targets
@@ -76,10 +79,10 @@ def fit_scales(states: Tensor, actions: Tensor, targets: Tensor, counts: Tensor)
 
 
 def fourier_features(dimensions: int, count: int, generator: th.Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """Return frequencies, phases and sizes, so that the sum of size² cos(xω + b) cos(yω + b) estimates the kernel.
+    """Return frequencies ω, phases b and amplitudes a, such that Σ a² cos(xω + b) cos(yω + b) estimates the kernel.
 
-    A Matérn kernel is a mixture of Gaussian ones. Their widths are spaced evenly in the logarithm and weighted, since draws
-    would hold almost none of the narrow ones, which are what a basis leaves out.
+    A Matérn kernel is a mixture of Gaussian kernels. Their widths are put on a logarithmic grid and weighted, not sampled. A
+    sample would hold almost none of the narrow kernels, and those are the part that a basis fails to represent.
     """
     mixing = th.linspace(math.log(_MIXTURE[0]), math.log(_MIXTURE[1]), count).exp()
     weights = mixing**1.5 * (-1.5 * mixing).exp()
@@ -88,7 +91,10 @@ def fourier_features(dimensions: int, count: int, generator: th.Generator) -> tu
 
 
 def spread_out(points: Tensor, counts: Tensor, size: int) -> Tensor:
-    """Choose rows as k-means++ does. The distances are capped, as the kernel's are, so outliers do not take every place."""
+    """Return the indices of up to ``size`` points that cover the data, chosen as k-means++ chooses its initial centres.
+
+    Distances are capped, like the kernel's range, so that outliers do not take all the centres.
+    """
     if len(points) <= size:
         return th.arange(len(points))
     rows, rng = points.numpy().astype(np.float32), np.random.default_rng(0)

@@ -1,11 +1,11 @@
-"""The linear algebra of the solve.
+"""The linear algebra of the LSTD estimate.
 
 With features φ, the policy's next features φ′, discounts d and the prior precision K:
 
     A = Σ φ (φ − d φ′)ᵀ        W = (Σ φφᵀ + λK)⁻¹        P = (AᵀWA + λK)⁻¹AᵀW        w = P Σ φ r
 
-As λ falls, P becomes LSTD's A⁻¹. Unlike (A + λK)⁻¹ it stays bounded where the policy leaves the data, since w is the
-posterior mean given that the TD errors are uncorrelated with the features.
+As λ tends to 0, P tends to plain LSTD's A⁻¹. Unlike (A + λK)⁻¹, it stays bounded where the policy is out of distribution,
+because w is the posterior mean given that the TD errors are uncorrelated with the features.
 """
 
 import torch as th
@@ -15,18 +15,18 @@ from torch.nn.functional import pad
 from sb3_coherent_lktd.posterior.lstd.basis import Basis
 from sb3_coherent_lktd.posterior.lstd.steps import CHUNK, Steps
 
-#: The ridges λ that the evidence is computed for. A smaller one would be lost in rounding.
+#: The grid of ridges λ on which the marginal likelihood is computed. A smaller ridge would be lost in rounding error.
 RIDGES = th.logspace(-6, 7, 79, dtype=th.float64)
 
 
 class Regression:
-    """The sums over the rows, and the ridge regression of any targets on the features."""
+    """Holds the sums Σ φφᵀ, Σ d φφ′ᵀ and Σ φr over the rows, and computes ridge regressions on the features from them."""
 
     def __init__(self, basis: Basis, steps: Steps) -> None:
         self.basis, self.steps, self.counts, size = basis, steps, steps.counts(), len(basis)
         rewards, total = steps.total(steps.rewards), size + 1
         self.gram, self.cross, self.moments = (th.zeros(total, *shape, dtype=th.float64) for shape in ((total,), (total,), ()))
-        #: Each step's φ, and the state's part of its next kernels
+        #: Each step's φ, and the state factor of the kernels at its next state
         self.features, self.next_states = (th.empty(len(steps), width, dtype=th.float64) for width in (total, size))
         for span in steps.spans():
             self.features[span] = features = basis.features(steps.here(span))
@@ -36,8 +36,8 @@ class Regression:
             self.gram.addmm_(weighted, features)
             self.cross.addmm_(weighted, following.mul_(steps.discounts[span, None]))
             self.moments.addmv_(features.T, rewards[span])
-        # The constant has a flat prior. In the new coordinates the kernels' prior is standard
-        # normal, and Σ φφᵀ is diagonal, so that no later product loses precision.
+        # The constant has a flat prior. Change to coordinates in which the prior of the kernels' weights is standard normal
+        # and Σ φφᵀ is diagonal, so that no later product loses precision.
         self.size, flat = size, self.gram[size:, size:]
         flat = _whitening(flat + (1e-9 * flat.diagonal() + 1e-30).diag())
         overlap, whitening = self.gram[:size, size:] @ flat.T, _whitening(basis.precision())
@@ -47,16 +47,20 @@ class Regression:
         self.transform[:size, size:] = -rotation @ overlap @ flat
 
     def _diagonals(self, ridge: float) -> tuple[Tensor, Tensor]:
-        """Return those of Σ φφᵀ and of λK, in the new coordinates."""
+        """Return the diagonals of Σ φφᵀ and of λK, in the transformed coordinates."""
         flat = 0, len(self.transform) - self.size
         return pad(self.eigenvalues, flat, value=1), pad(th.full_like(self.eigenvalues, ridge), flat, value=1e-12)
 
     def fit(self, moments: Tensor, ridge: float) -> Tensor:
-        """Return W Σ φy, factor by factor. The rounding of W itself, times the sums of a large log, would drown the values."""
+        """Return the ridge regression weights W Σ φy, given the moments Σ φy.
+
+        W is applied one factor at a time. If it were formed, its rounding error times the sums of a large dataset would swamp
+        the values.
+        """
         return self.transform.T @ (self.transform @ moments / th.add(*self._diagonals(ridge)))
 
     def solve(self, ridge: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Return w, P, W and (AᵀWA + λK)⁻¹. The first is found factor by factor, as in :meth:`fit`."""
+        """Return w, P, W and (AᵀWA + λK)⁻¹. For precision, w is computed one factor at a time, as in :meth:`fit`."""
         transform, (gram, prior) = self.transform, self._diagonals(ridge)
         system = gram.diag() - transform @ self.cross @ transform.T
         weighted = system.T / (gram + prior)
@@ -65,22 +69,24 @@ class Regression:
         return weights, left @ weighted @ transform, (transform.T / (gram + prior)) @ transform, left @ transform
 
     def follow(self, steps: Steps) -> None:
-        """Take the same steps with other next actions, and correct the sum of d φφ′ᵀ for those that have changed."""
+        """Switch to the same steps with new next actions, and update Σ d φφ′ᵀ for the steps whose next action has changed."""
         basis, old, self.steps = self.basis, self.steps, steps
         for index in (old.next_actions != steps.next_actions).flatten(1).any(1).nonzero()[:, 0].split(CHUNK):
             moves = (steps.next_actions[index] - old.next_actions[index]) * (self.counts * old.discounts)[index, None, None]
-            change = basis.action_kernels(moves).mul_(self.next_states[index])  # It is linear in a Discrete's chances.
+            # For Discrete actions the kernels are linear in the probabilities, so they can be applied to the difference.
+            change = basis.action_kernels(moves).mul_(self.next_states[index])
             self.cross[:, :-1] += self.features[index].T @ change
 
     def draws(self, ridge: float, count: int) -> Tensor:
-        """Return (features, count) draws with the covariance W, less that of the constant."""
+        """Return (features, count) draws of the weights with covariance W, leaving out the constant's own variance."""
         normal = th.randn(self.size, count, generator=th.Generator().manual_seed(0)).double()
         return self.transform[: self.size].T @ (normal / (self.eigenvalues + ridge).sqrt()[:, None])
 
     def variances(self, moments: Tensor, targets: Tensor) -> tuple[float, float]:
-        """Return the posterior means of the noise's variance and the prior's, given Σ φy and each row's target y.
+        """Return the posterior estimates of the noise variance and of the prior variance, given Σ φy and each row's target y.
 
-        The prior's standard deviation has a flat hyperprior, so the data has to show that it is small.
+        They are the posterior mean of the first, and the squared posterior mean of the prior's standard deviation. That has a
+        flat hyperprior, so it comes out small only if the data shows that it is.
         """
         count, (rotated, flat) = len(targets), (self.transform @ moments).tensor_split([self.size])
         squares = (self.steps.weights * targets.square()).sum()
@@ -91,7 +97,8 @@ class Regression:
         noise = residual / max(count - 3, 1)
         prior = noise / RIDGES
         evidence = -(max(count - 2, 1) * residual.log() + (self.eigenvalues / RIDGES[:, None]).log1p().sum(1)) / 2
-        # The hyperprior's tail is cut as a half-Cauchy's is, since the data may say nothing of it.
+        # The hyperprior gets the tail of a half-Cauchy distribution, because the data may not bound the prior variance from
+        # above.
         chances = (evidence + prior.log() / 2 - (prior / (free / count).clamp(min=1e-200)).log1p()).softmax(0)
         return (chances @ noise).item(), (chances @ prior.sqrt()).item() ** 2
 

@@ -13,47 +13,50 @@ from sb3_coherent_lktd.posterior.lstd.regression import RIDGES, Regression
 from sb3_coherent_lktd.posterior.lstd.steps import Steps
 from sb3_coherent_lktd.posterior.lstd.support import Support
 
-#: The centres of the basis, and the pairs that they are chosen from
+#: The maximum number of centres in the basis, and of the state-action pairs that they are chosen from
 CENTRES, CANDIDATES = 640, 5000
-#: A pilot solve, on fewer centres and steps, gives the targets that the kernel's scales are fitted to, at so many pairs.
-#: For a basis with fewer centres, all three shrink in proportion.
+#: The centres and steps of a small pilot fit, and the number of state-action pairs at which it provides the targets for
+#: fitting the kernel's scales. For a basis with fewer centres, all three shrink in proportion.
 PILOT_CENTRES, PILOT_STEPS, PILOT_PAIRS = 192, 6000, 320
-#: Most rounds, of which each refits the prior and improves the policy. They stop when one changes the values by less than
-#: this share of the TD errors.
+#: Each of at most ``ROUNDS`` rounds refits the prior and improves the policy. They stop once a round changes the values by
+#: less than ``TOLERANCE`` times the standard deviation of the TD errors.
 ROUNDS, TOLERANCE = 10, 0.03
-#: With few rows the policies can go round in a cycle. The last one's values are compared with those of so many before it.
+#: With little data, policy iteration can cycle. The last policy's values are compared with those of this many earlier ones.
 LONGEST_CYCLE = 3
-#: The solve allows for this many times the variance that the prior most likely has. Its bias adds up over the horizon, and
-#: its noise averages out, so the ridge that is best for one step is too strong.
+#: The ridge is computed from this multiple of the estimated prior variance. The ridge's bias adds up over the horizon while
+#: noise averages out, so the ridge that is best for a one-step regression is too strong.
 UNDERSMOOTHING = 10.0
-#: The regression steps on the Bellman equation before a policy is improved. The solve alone hardly lowers the value of an
-#: action that leads back to its own state, and policy iteration would keep it.
+#: The number of Bellman backups, each a regression, before the policy is improved. The LSTD estimate alone hardly lowers the
+#: value of an action that leads back to its own state, so policy iteration would keep that action.
 BACKUPS = 30
-#: The best policy is sought among those that keep to the data: a next value loses so many of the standard deviations that
-#: it has beyond a single row's. Otherwise the values can rise without end past the data's edge.
+#: Policy improvement is pessimistic: a next value is lowered by this multiple of the amount by which its standard deviation
+#: exceeds the noise of a single row. Otherwise out-of-distribution values could grow without bound.
 CAUTION = 2.0
+#: The ridge of the first round, before the variances have been estimated
 _FIRST_RIDGE = 0.01
+#: The number of posterior draws from which the standard deviation of a next value is estimated
 _DOUBT_DRAWS = 12
 
 
 class Solution(NamedTuple):
     basis: Basis
-    #: With the policy that was found, if one was sought
+    #: If the optimal policy was sought, their next actions are those of the policy that was found.
     steps: Steps
-    #: As :meth:`Regression.solve` gives them
+    #: w, P, W and (AᵀWA + λK)⁻¹, as :meth:`Regression.solve` returns them
     weights: Tensor
     gain: Tensor
     inverse_gram: Tensor
     covariance: Tensor
     #: The standard deviation of the prior
     prior_std: float
-    #: (steps, features), and (steps,): d times the next value
+    #: Each step's features, (steps, features), and its discounted next value, (steps,)
     features: Tensor
     continuations: Tensor
     support: Support
-    #: (steps,): the chance that the next state and action are outside the data
+    #: (steps,): the probability that the next state and action are out of distribution
     unseen: Tensor
-    #: (features,): the largest change of the weights since one of the last rounds, if policy iteration did not settle
+    #: (features,): the largest difference between a recent round's weights and the final ones. 0 if policy iteration
+    #: converged.
     unsettled: Tensor
 
     @property
@@ -66,7 +69,10 @@ class Solution(NamedTuple):
 
 
 def fit_basis(steps: Steps, centres: int = CENTRES) -> tuple[Basis, Steps]:
-    """Return a basis whose scales suit the values, and the steps, with a pilot solve's policy if the best one is sought."""
+    """Return a basis whose length scales are fitted to the values of a pilot fit, and the steps.
+
+    If the optimal policy is sought, the next actions of the returned steps are greedy in the pilot's values.
+    """
     sizes = PILOT_CENTRES, PILOT_STEPS, PILOT_PAIRS
     pilot_centres, pilot_steps, pilot_pairs = (size * centres // CENTRES for size in sizes)
     few = steps.sample(pilot_steps)
@@ -92,11 +98,11 @@ def _basis(steps: Steps, scales: Scales, size: int) -> Basis:
 
 
 def solve(basis: Basis, steps: Steps, rounds: int = ROUNDS) -> Solution:
-    """Return the values of the steps' own policy, or else Q*, by policy iteration from there."""
+    """Return the LSTD estimate for the steps' policy, or of Q* by policy iteration from it if ``steps.allowed`` is set."""
     regression, floor, support = Regression(basis, steps), _least_prior_std(steps) ** 2, Support(steps, basis.state_scales)
     ridge, before, penalties, successors = _FIRST_RIDGE, None, None, steps.states[steps.successors]
     following = regression.next_states
-    if steps.allowed is None:  # The policy will not change, so the regression has no more use for the states' part alone.
+    if steps.allowed is None:  # The policy is fixed, so the state factors can be overwritten with the full kernels.
         for span in steps.spans():
             following[span] *= basis.action_kernels(steps.next_actions[span])
     unseen = support.unseen(successors, steps.next_actions) if steps.allowed is None else support.unseen_options(successors)
@@ -136,16 +142,16 @@ def solve(basis: Basis, steps: Steps, rounds: int = ROUNDS) -> Solution:
 
 
 def _least_prior_std(steps: Steps) -> float:
-    """Values that are alike wherever the data shows them need not be so elsewhere."""
+    """Return a lower limit on the prior's standard deviation. Values that are equal in the data may differ outside it."""
     mean, std = steps.rewards.mean().abs().item(), steps.rewards.std(correction=0).item()
     return min(mean, std) or mean or std or 1.0
 
 
 def next_options(basis: Basis, weights: Tensor, allowed: Tensor, kernels: Iterable[Tensor]) -> Tensor:
-    """Return (steps, options), the values at some next states, with minus infinity for what is forbidden.
+    """Return the (steps, options) values of the discrete actions at the next states, with minus infinity if forbidden.
 
     :param allowed: As in :class:`Steps`.
-    :param kernels: Those of the states, in parts.
+    :param kernels: The state factors of the kernels at those states, in chunks.
     """
     table = (basis.action_kernels(th.eye(allowed.shape[1])[:, None]) * weights[:-1]).T
     return th.cat([part @ table for part in kernels]).add_(weights[-1]).masked_fill_(~allowed, -th.inf)
@@ -156,7 +162,7 @@ def _chosen(steps: Steps, scores: Tensor) -> Tensor:
 
 
 def _excess_doubt(regression: Regression, ridge: float, kernels: Tensor) -> Tensor:
-    """Return (steps, options): a next value's standard deviation over that of the noise, less 1."""
+    """Return (steps, options): how far each next value's standard deviation exceeds the noise's, in units of the latter."""
     draws = regression.draws(ridge, _DOUBT_DRAWS)
     options = regression.basis.action_kernels(th.eye(regression.steps.next_actions.shape[2])[:, None])
     stds = [th.addmm(draws[-1], kernels, option[:, None] * draws[: len(option)]).square().mean(1).sqrt() for option in options]

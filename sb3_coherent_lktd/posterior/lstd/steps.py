@@ -1,4 +1,4 @@
-"""Transitions as the solver takes them."""
+"""Transitions in the form that the solver takes. A row is one logged transition, and identical rows share one step."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -14,16 +14,16 @@ from sb3_coherent_lktd.common import replay
 from sb3_coherent_lktd.common.returns import possible_returns, return_size
 from sb3_coherent_lktd.posterior.lstd.basis import Points
 
-#: The steps whose features are in memory together
+#: The number of steps whose features are computed at once
 CHUNK = 2048
-#: The share of a sample that is drawn by the size of the rewards
+#: The share of a sample that is drawn in proportion to the rewards' deviations from their median
 _BY_REWARD = 0.2
-#: The least rows for each state, in data that is taken for a finite task's
+#: Data with at least this many rows per distinct state is taken to come from a task with finitely many states.
 ROWS_PER_STATE = 5
 
 
 def identify(*columns: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Number the distinct rows of some arrays, or of dicts of them. Return each row's number, and the first with each."""
+    """Give each distinct row of some arrays, or dicts of arrays, an id. Return each row's id, and each id's first row."""
     keys, rng = np.zeros(replay.length(columns[0]), np.uint64), np.random.default_rng(0)
     for part in (part for column in columns for part in (column.values() if isinstance(column, dict) else [column])):
         content = np.ascontiguousarray(part).reshape(len(keys), -1).view(np.uint8)
@@ -39,31 +39,34 @@ def in_chunks(function: Callable[..., Tensor], *columns: Any, size: int = 256) -
 
 
 def sampling_chances(counts: Tensor, deviations: Tensor, size: int) -> Tensor:
-    """Return each item's chance to be in a sample of about ``size``. One with a rare, large reward is sure to be."""
+    """Return each item's probability of being in a sample of about ``size``. One with a rare, large reward is always in."""
     shares = (1 - _BY_REWARD) * counts / counts.sum() + _BY_REWARD * (deviations / deviations.sum()).nan_to_num()
     return (shares * size).clamp(max=1) if len(counts) > size else th.ones_like(shares)
 
 
 @dataclass
 class Steps:
-    """The distinct transitions, and the logged rows that each stands for. So a finite task costs little at any size."""
+    """The distinct transitions, and the logged rows that each stands for.
 
-    #: (states, features), each once
+    Merging identical rows keeps a finite task cheap however large its dataset is.
+    """
+
+    #: (states, features), the distinct states
     states: Tensor
-    #: Indices into those, (steps,)
+    #: (steps,), indices into ``states``
     origins: Tensor
     successors: Tensor
-    #: As in :class:`Points`: what was done, and what the policy does next
+    #: The action that was taken, and the policy's action at the next state, in the format of :class:`Points`
     actions: Tensor
     next_actions: Tensor
-    #: γ, or 0 at an episode's real end
+    #: γ, or 0 where the episode terminates
     discounts: Tensor
-    #: (rows,): each one's step, its reward, and its weight, whose mean is 1
+    #: (rows,): each row's step, its reward, and its weight. The weights have mean 1.
     step_of: Tensor
     rewards: Tensor
     weights: Tensor
     discrete: bool
-    #: If the best policy is sought, (steps, options): true for those that are allowed next
+    #: (steps, options), true for the discrete actions that are allowed next. It is set only if the optimal policy is sought.
     allowed: Tensor | None = None
 
     def __len__(self) -> int:
@@ -74,7 +77,7 @@ class Steps:
         return self.discrete and ROWS_PER_STATE * len(self.states) <= len(self.rewards)
 
     def total(self, values: Tensor) -> Tensor:
-        """From (rows,) to the weighted sum for each step."""
+        """Return the weighted sum of (rows,) values over the rows of each step."""
         return th.bincount(self.step_of, values * self.weights, len(self))
 
     def counts(self) -> Tensor:
@@ -90,12 +93,12 @@ class Steps:
         return Points(self.states[self.successors[index]], self.next_actions[index])
 
     def choosing(self, choices: Tensor) -> "Steps":
-        """Return the same steps with (steps,) options as the next actions."""
+        """Return the same steps with the given (steps,) discrete actions as their next actions."""
         actions = th.zeros_like(self.next_actions).scatter_(2, choices[:, None, None], 1)
         return dataclasses.replace(self, next_actions=actions)
 
     def sample(self, size: int) -> "Steps":
-        """Return about so many of the steps, with weights that make up for the others."""
+        """Return a sample of about ``size`` steps, whose rows are weighted by their inverse sampling probabilities."""
         if len(self) <= size:
             return self
         chances = sampling_chances(self.counts(), self.total((self.rewards - self.rewards.median()).abs()), size)
@@ -109,7 +112,7 @@ class Steps:
         )
 
     def pairs(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Number the distinct pairs of a state and an action. Return each step's, and each pair's first step and rows."""
+        """Give each distinct state-action pair an id. Return each step's id, and each pair's first step and row count."""
         pairs, first = map(th.as_tensor, identify(self.origins, self.actions))
         return pairs, first, th.bincount(pairs[self.step_of]).double()
 

@@ -1,4 +1,4 @@
-"""Which pairs of a state and an action lie outside the data."""
+"""Detect state-action pairs that are out of distribution, by their distance from the data."""
 
 import math
 
@@ -7,14 +7,17 @@ from torch import Tensor
 
 from sb3_coherent_lktd.posterior.lstd.steps import Steps, in_chunks
 
-#: A pair is far from the data at this many times the distance within which 95% of so many logged ones have a neighbour.
+#: A pair is out of distribution if its distance from the data exceeds ``FAR`` times the 95th percentile of the distances
+#: between nearest neighbours. The data is represented by about ``LANDMARKS`` logged pairs.
 FAR, LANDMARKS = 2.5, 2000
-#: It is never far within this distance. States have length 1, and so has the range of an action.
+#: A pair within this distance is never out of distribution. States have a norm of about 1, and an action's range has length 1.
 NEAR = 0.2
 
 
 class Support:
-    """A smooth fit carries a trend on past the data's edge, and is sure of it. Distances show where that edge is.
+    """Tells which state-action pairs are out of distribution, by their distance to the nearest logged pair.
+
+    A smooth fit extrapolates trends beyond the data with high confidence, so its own variance cannot show where the data ends.
 
     :param scales: How much each coordinate of a state matters.
     """
@@ -23,14 +26,14 @@ class Support:
         self.discrete, self.scales = steps.discrete, (scales / scales.square().mean().sqrt()).float()
         first = steps.pairs()[1]
         first = first[th.randperm(len(first), generator=th.Generator().manual_seed(0))]
-        if self.discrete:  # Each option is a data set of its own, since some are rare.
+        if self.discrete:  # Each discrete action gets its own landmarks, since some actions are rare.
             taken, options = steps.actions[first, 0].argmax(1), steps.actions.shape[2]
             groups = [first[taken == option][: max(LANDMARKS // options, 100)] for option in range(options)]
             self.landmarks = [steps.states[steps.origins[group]] * self.scales for group in groups]
         else:
             chosen = first[:LANDMARKS]
             self.landmarks = [self._joined(steps.states[steps.origins[chosen]], steps.actions[chosen, 0])]
-        # A search for the best policy makes for any pair that is overrated, so in a table it keeps to the logged ones.
+        # Policy iteration seeks out any pair that is overestimated, so in a tabular task it is restricted to the logged pairs.
         is_strict = steps.allowed is not None and steps.is_tabular() and sum(map(len, self.landmarks)) == len(first)
         self.reaches = [NEAR if is_strict else reach(points) for points in self.landmarks]
 
@@ -47,19 +50,19 @@ class Support:
         return th.stack([self._is_far(states * self.scales, option) for option in range(len(self.landmarks))], 1)
 
     def unseen(self, states: Tensor, actions: Tensor) -> Tensor:
-        """Return the chance that a policy's action is outside the data, for actions as :class:`Points` has them."""
+        """Return the probability that a policy's action is out of distribution, for actions in :class:`Points` format."""
         if self.discrete:
             return (self.unseen_options(states) * actions[:, 0]).sum(1)
         return th.stack([self._is_far(self._joined(states, draw), 0) for draw in actions.unbind(1)]).mean(0)
 
 
 def reach(points: Tensor) -> float:
-    """Return the distance from some points beyond which another is far from them."""
+    """Return the distance from the nearest of these points beyond which a new point is out of distribution."""
     if len(points) < 2:
         return NEAR
     return max(FAR * th.cdist(points[:500], points).kthvalue(2).values.quantile(0.95).item(), NEAR)
 
 
 def is_near(points: Tensor, landmarks: Tensor) -> Tensor:
-    """Return whether each of (n, features) points is near the data that some landmarks stand for."""
+    """Return whether each of the (n, features) points is in distribution, for data that the landmarks represent."""
     return in_chunks(lambda part: th.cdist(part, landmarks).amin(1), points) <= reach(landmarks)

@@ -1,7 +1,7 @@
-"""A policy's value at some starts, with each row's share in its error.
+"""The LSTD estimate of a policy's value at given start states, with each row's contribution to its error.
 
-The value is φ₀ᵀw, and a row's weight is φᵀPᵀφ₀: the policy's visits over the log's. So this is the doubly robust estimator,
-with no propensities.
+The value is φ₀ᵀw. A row's weight in it is φᵀPᵀφ₀, which estimates the ratio of the policy's occupancy to the dataset's. So
+this is the doubly robust estimator, and it needs no propensities.
 """
 
 import math
@@ -14,45 +14,53 @@ from sb3_coherent_lktd.posterior.lstd import errors, solver
 from sb3_coherent_lktd.posterior.lstd.basis import PROBES, Points
 from sb3_coherent_lktd.posterior.lstd.steps import CHUNK, Steps, identify
 
-#: The system is solved on so many steps, or on so many times the root of their number. All of them then correct its value.
+#: LSTD is fitted on a sample of ``SOLVED_STEPS`` steps, or of ``SOLVED_PER_ROOT`` times the square root of their number if
+#: that is more. The TD errors of all steps then correct the value.
 SOLVED_STEPS, SOLVED_PER_ROOT = 20_000, 50
-#: Most states that are counted one by one
+#: The maximum number of states for the tabular estimate
 MAX_STATES = 3000
 
 
 class Estimate(NamedTuple):
-    """All fields are linear in the policy's values, so that two policies' subtract to those of the gain."""
+    """A policy's value and the parts of its error. Subtracting two policies' fields gives those of the gain, by linearity."""
 
     mean: Tensor
-    #: (rows,): each one's TD error times its weight, and the same for the standard deviation that this does not show
+    #: (rows,): each row's weight times its TD error, and times the standard deviation that its TD error understates
     noise: Tensor
     hidden: Tensor
-    #: (starts,): the values
+    #: (starts,): the value of each start state
     starts: Tensor
-    #: (probes + 1,): the error that each of the prior's independent parts would cause, and that of the jackknife
+    #: (probes + 1,): the error due to each independent component of the prior, and then that of the jackknife correction
     prior: Tensor
-    #: The standard deviation of what the policy earns outside the data
+    #: The standard deviation of the return that the policy earns out of distribution
     doubt: Tensor
 
 
 class Reach(NamedTuple):
-    """Where a policy goes."""
+    """How long a policy runs, and how much of that is out of distribution."""
 
     #: The discounted number of its steps
     horizon: float
-    #: The share of its return that comes of actions or states that the log has not seen
+    #: The share of its return that comes from actions or states that are out of distribution
     unseen: float
 
 
 def estimate(steps: Steps, starts: Points, is_finite: bool, rounds: int) -> tuple[Estimate, Reach]:
-    """:param is_finite: Whether the states are mere names, so that a kernel could not tell which are alike."""
+    """Estimate the value of the steps' policy at the starts, with a tabular model where that suits, or else with kernels.
+
+    :param is_finite: Whether the states are only labels, so that a kernel could not tell which of them are similar.
+    """
     if steps.is_tabular() and len(steps.states) <= MAX_STATES and (is_finite or len(steps.pairs()[1]) > solver.CENTRES):
         return _by_counting(steps, starts)
     return _by_kernel(steps, starts, rounds)
 
 
 def _hidden(residuals: Tensor, leverages: Tensor) -> Tensor:
-    """Half of what one Q-value gets, since a policy's value pools many, of which few will have missed a rare outcome."""
+    """Return the standard deviation that each row's TD error understates.
+
+    The variance is half of that for a single Q-value, because a policy's value averages many Q-values, and few of them will
+    have missed a rare outcome.
+    """
     return (errors.hidden_variances(residuals, leverages) / 2).sqrt()
 
 
@@ -74,7 +82,8 @@ def _by_kernel(steps: Steps, starts: Points, rounds: int) -> tuple[Estimate, Rea
     if few is steps:
         residuals, visits, leverages = solution.errors(), visits[steps.step_of], errors.row_leverages(solution)
         correction = first @ errors.jackknife_correction(solution, leverages)
-        # A correction that dwarfs the return is the first term of a series that does not converge.
+        # The correction is the first term of a series. If it is far larger than the return, that series diverges, so its
+        # standard deviation is raised.
         excess = correction.abs().item() / (horizon * steps.rewards.square().mean().sqrt().item() or 1.0)
         hidden, bias = _hidden(residuals, leverages), max(errors.CORRECTION_DOUBT, excess) * correction
     else:
@@ -91,18 +100,21 @@ def _by_kernel(steps: Steps, starts: Points, rounds: int) -> tuple[Estimate, Rea
 
 
 def _factorized(moves: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the LU factors of the Bellman equation. The table may hold a loop that never ends."""
+    """Return the LU factors of the Bellman equation. A tiny discount keeps it solvable if the model has an endless loop."""
     return th.linalg.lu_factor(th.eye(len(moves), dtype=moves.dtype) - moves * (1 - 1e-9))
 
 
 def _is_chance_loop(moves: Tensor, rows: Tensor, end_share: float) -> Tensor:
-    """Return the states from which the table never ends, on so few rows that they may all have missed an end."""
+    """Flag the states from which the tabular model never terminates, but whose few rows may have missed an end by chance."""
     ends = th.linalg.lu_solve(*_factorized(moves), 1 - moves.sum(1, keepdim=True))[:, 0]
     return (ends < 1e-3) & (rows * end_share < 3)
 
 
 def _by_counting(steps: Steps, starts: Points) -> tuple[Estimate, Reach]:
-    """Solve the log's own table of transitions. An action that a state lacks counts as the log's mix of actions there."""
+    """Estimate the value in the empirical tabular model of the dataset.
+
+    An action that was never taken in a state is replaced by the mix of actions that the dataset has there.
+    """
     numbers = th.as_tensor(identify(th.cat([steps.states, starts.states]))[0])
     states, options = int(numbers.max()) + 1, steps.actions.shape[2]
     origins, successors, first = numbers[steps.origins], numbers[steps.successors], numbers[len(steps.states) :]
@@ -123,7 +135,7 @@ def _by_counting(steps: Steps, starts: Points) -> tuple[Estimate, Reach]:
     moves = th.bincount(origins * states + successors, per_row * counts * steps.discounts, states**2).view(states, states)
     end_share = 1 - (counts @ steps.discounts / counts.sum()).item()
     is_new = (tried.sum(1) == 0) | _is_chance_loop(moves, (tried * (policy > 0)).sum(1), end_share)
-    moves[is_new] = shares(tried.sum(1))  # It counts as a typical one.
+    moves[is_new] = shares(tried.sum(1))  # A state that the data says nothing about is treated as an average state.
     factors = _factorized(moves)
     values = th.linalg.lu_solve(*factors, (th.bincount(origins, per_row * rewards, states) * ~is_new)[:, None])[:, 0]
     occupancy = th.linalg.lu_solve(*factors, shares(th.bincount(first, None, states).double())[:, None], adjoint=True)[:, 0]
@@ -134,7 +146,8 @@ def _by_counting(steps: Steps, starts: Points) -> tuple[Estimate, Reach]:
     following = steps.discounts * (q[successors] * next_chances).sum(1) - q[origins, taken]
     residuals, visits = steps.rewards + following[steps.step_of], ((occupancy * ~is_new)[origins] * per_row)[steps.step_of]
     hidden = _hidden(residuals, 1 / tried[origins, taken][steps.step_of])
-    # Errors of actions that the policy only seldom draws average out. One that it insists on may be known to be better.
+    # The errors of untried actions average out if the policy seldom draws them. An untried action that it takes with high
+    # probability may be one that it knows to be better, so the probabilities are squared.
     insisting, horizon = occupancy @ missing.square(), max(occupancy[~is_new].sum().item(), 1.0)
     lead = (shares(tried.flatten()) @ (q - usual).flatten().square()).sqrt()
     never = min(insisting[tried.sum(0) == 0].sum().item(), 1.0)

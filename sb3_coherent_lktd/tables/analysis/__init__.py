@@ -1,1 +1,1 @@
-"""What a policy gains on a table, by regression for panel data. It is NumPy and SciPy, and knows nothing of the agents."""
+"""Estimate a policy's gain on a table by panel-data regression. It uses NumPy and SciPy, and does not depend on the agents."""

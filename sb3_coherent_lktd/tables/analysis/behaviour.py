@@ -1,4 +1,4 @@
-"""What the log usually does in a state, and whether it has tried what a policy does there."""
+"""A model of a table's behaviour policy, and a test of whether another policy's actions are out of distribution."""
 
 import numpy as np
 from scipy.spatial import distance
@@ -6,37 +6,43 @@ from scipy.spatial import distance
 from sb3_coherent_lktd.tables.analysis.decisions import Decisions
 from sb3_coherent_lktd.tables.analysis.features import ridge, some
 
-#: The similar decisions among which an action must occur, and the decisions at which that is looked into
+#: The number of nearest decisions among which an action must occur, and the number of decisions at which that is tested
 NEIGHBOURS, _QUERIES = 100, 300
 
 
 class Behaviour:
-    """A regression of the action on the state's features. For choices it is a linear probability model."""
+    """A linear regression of the logged action on the state's features (a linear probability model if it is discrete)."""
 
     def __init__(self, decisions: Decisions) -> None:
         self._features, actions = decisions.action_features, decisions.actions
         taken, numbers, states = self._features.combinations(actions), actions[:, self._features.is_range], decisions.states
         self._shares = taken.mean(0)
         self._choosing = ridge(states, taken - self._shares, 1.0)
-        # Each combination of choices has its own level of the numbers.
+        # Each combination of discrete actions has its own intercept for the continuous actions.
         self._levels = taken.T @ numbers / taken.sum(0)[:, None]
         offsets = numbers - self._levels[taken.argmax(1)]
         self._slopes = ridge(states, offsets, 1.0)
-        #: The standard deviation of the logged numbers around the usual ones
+        #: The residual standard deviation of the continuous actions
         self.scatter = (offsets - states @ self._slopes).std(0)
 
     def usual(self, states: np.ndarray) -> np.ndarray:
         return self.given(states, (self._shares + states @ self._choosing).argmax(1))
 
     def given(self, states: np.ndarray, combination: np.ndarray | int, offset: np.ndarray | float = 0.0) -> np.ndarray:
-        """Return the actions with some of the common combinations, and with numbers so many scatters from the usual ones."""
+        """Return actions with the given discrete part, and with a continuous part near the behaviour policy's mean.
+
+        :param combination: An index into ``ActionFeatures.common``.
+        :param offset: The distance from that mean, in units of ``scatter``.
+        """
         features = self._features
         numbers = (self._levels[combination] + states @ self._slopes).clip(features.low, features.high)
         return features.joined(numbers + offset * self.scatter, features.common[combination])
 
 
 def unseen_share(decisions: Decisions, actions: np.ndarray, weights: np.ndarray | None = None) -> float:
-    """Return the share of decisions at which no similar one has the policy's action, or for a range one on each side of it.
+    """Return the share of decisions at which the policy's action is out of distribution.
+
+    It is so if no decision in a similar state took that action. A continuous action needs logged actions on both sides of it.
 
     :param actions: (draws, n, dimensions)
     :param weights: How much each decision counts.

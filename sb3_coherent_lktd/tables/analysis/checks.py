@@ -9,11 +9,11 @@ from sb3_coherent_lktd.tables.analysis.features import ridge
 from sb3_coherent_lktd.tables.analysis.significance import LEVEL
 from sb3_coherent_lktd.tables.analysis.specification import Specification
 
-#: The least share of the actions' variance that nothing in the table explains
+#: The least share of the actions' variance that the states and the fixed effects must leave unexplained
 MIN_VARIETY = 0.01
-#: The greatest share of a policy's decisions that may be unlike any in the log
+#: The greatest share of a policy's decisions that may be out of distribution
 MAX_UNSEEN = 0.2
-#: The earlier rows whose errors an action must not predict
+#: The number of earlier rows whose errors an action must not predict
 _EARLIER = 5
 
 
@@ -24,7 +24,7 @@ class Check:
     name: str
     question: str
     passed: bool
-    #: A p-value or a share, and the limit that it is held against
+    #: A p-value or a share, and the threshold that it is compared with
     statistic: float
     limit: float
     #: If it failed: what was found, and what to log or to try next
@@ -44,11 +44,12 @@ def of_log(found: Specification) -> list[Check]:
         return actions - features @ ridge(features, actions)
 
     variety = np.square(unexplained(decisions.states)).sum() / max(np.square(decisions.taken).sum(), 1e-300)
-    # Staff often repeat their last action. Only the part of an action that is new can be tested row by row.
+    # People often repeat their last action. The test needs uncorrelated rows, so it uses only the part of an action that the
+    # state and the earlier actions do not predict.
     surprises = unexplained(decisions.states, *(decisions.earlier(decisions.taken, lag + 1) for lag in range(_EARLIER)))
     earlier = [decisions.earlier(found.errors, lag + 1) for lag in range(_EARLIER)]
     p_before = significance.least([significance.of_slopes(surprises, errors) for errors in (earlier[0], np.mean(earlier, 0))])
-    # If errors do not last, an action that answers an earlier one has no bearing on the next.
+    # Without autocorrelated errors, an action that reacts to an earlier error says nothing about the next, and causes no bias.
     p_before = p_before if adjustments.autoregression and variety >= MIN_VARIETY else 1.0
     lag, column, _ = found.earlier.cell or (0, "", False)
     return [

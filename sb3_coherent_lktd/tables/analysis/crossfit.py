@@ -1,6 +1,6 @@
-"""Learn a policy from a whole log, and measure its gain by cross-fitting.
+"""Learn a policy from a whole table, and measure its gain by cross-fitting.
 
-For each fold a policy is learned from the other folds, and is measured by the errors of that fold alone.
+For each fold, a policy is learned from the other folds and evaluated with the errors of that fold alone.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ from sb3_coherent_lktd.tables.analysis.estimate import Interval
 from sb3_coherent_lktd.tables.analysis.specification import Specification, specify
 from sb3_coherent_lktd.tables.log import Log
 
+#: The number of folds, the confidence level of the gain's interval, and the fewest decisions that can be analysed
 FOLDS, LEVEL, MIN_DECISIONS = 5, 0.95, 100
 
 
@@ -23,13 +24,13 @@ FOLDS, LEVEL, MIN_DECISIONS = 5, 0.95, 100
 class Analysis:
     specification: Specification
     rule: learner.Rule
-    #: Over what the log did, for each decision, or for each unit of time if steps differ in length
+    #: The gain over the behaviour policy, per decision, or per unit of time if the steps differ in length
     gain: Interval
     checks: list[checks.Check]
 
     @property
     def is_sound(self) -> bool:
-        """If not, the gain's interval means nothing."""
+        """Whether all checks passed. If not, the gain's interval cannot be trusted."""
         return all(check.passed for check in self.checks)
 
     @property
@@ -66,7 +67,7 @@ def folds_of(clusters: np.ndarray, seed: int) -> np.ndarray:
 
 
 def measure(found: Specification, actions: np.ndarray, next_actions: np.ndarray) -> Interval:
-    """Return a given policy's gain, with no allowance for its having been learned from the same rows."""
+    """Return a given policy's gain without cross-fitting, so it is optimistic if the policy was learned from the same rows."""
     fit, loads = _fit(found, actions, next_actions)
     return estimate.interval(
         estimate.estimate(fit, loads), fit.weighted_errors, estimate.clusters(fit.equation.decisions), LEVEL

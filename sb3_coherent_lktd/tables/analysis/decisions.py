@@ -1,4 +1,4 @@
-"""A log's transitions as the arrays that the regression needs."""
+"""A table's transitions as the arrays that the regression needs."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,34 +8,34 @@ import numpy as np
 from sb3_coherent_lktd.tables.analysis.features import ActionFeatures, StateFeatures, products
 from sb3_coherent_lktd.tables.log import Log
 
-#: Most decisions that are analysed, which bounds the memory. A larger log is sampled in stretches of this many rows.
+#: At most ``MAX_DECISIONS`` are analysed, to bound the memory. A larger table is sampled in runs of ``_STRETCH`` rows.
 MAX_DECISIONS, _STRETCH = 100_000, 2000
 
 
 @dataclass(frozen=True)
 class Decisions:
-    """Each array has a row for each transition, in the log's order."""
+    """Each array has a row for each transition, in the table's order."""
 
     state_features: StateFeatures
     action_features: ActionFeatures
     gamma: float
     states: np.ndarray
     next_states: np.ndarray
-    #: As the schema encodes them, and their features
+    #: The logged actions as the schema encodes them, and their features
     actions: np.ndarray
     taken: np.ndarray
     #: A reward counts as earned evenly over its step, so it is discounted within a long one.
     rewards: np.ndarray
-    #: γ to the power of the step's length, or 0 at a real end
+    #: γ to the power of the step's length, or 0 where the episode terminates
     discounts: np.ndarray
     #: The discounted length of the step, in steps of the mean length
     spans: np.ndarray
     episodes: np.ndarray
     ticks: np.ndarray
-    #: Its row in the table, and how many rows precede that in its episode
+    #: Each decision's row in the table, and how many rows precede that in its episode
     rows: np.ndarray
     positions: np.ndarray
-    #: (n, columns): the number of its word, in each column that has too many for flags
+    #: (n, columns): the index of the category, in each column that has too many categories for one-hot encoding
     words: np.ndarray
 
     def __len__(self) -> int:
@@ -79,7 +79,7 @@ class Decisions:
         return products(actions, states[:, : self.context_size])
 
     def earlier(self, values: np.ndarray, lag: int) -> np.ndarray:
-        """Return the values of the decision so many rows earlier in the episode, or 0 if there is none."""
+        """Return the values of the decision ``lag`` rows earlier in the episode, or 0 if there is none."""
         places = np.searchsorted(self.rows, self.rows - lag)
         is_there = (self.rows[places] == self.rows - lag) & (self.positions >= lag)
         return (values[places].T * is_there).T
@@ -97,9 +97,9 @@ class Decisions:
 
 
 def mean_length(log: Log) -> float:
-    """Return the mean length of a step, in the timeline's unit. It is the step that γ discounts.
+    """Return the mean length of a step, in the timeline's unit. A step of this length is discounted by γ.
 
-    The longest twentieth is cut down, so that one long closure does not change what γ means.
+    Lengths are capped at their 95th percentile, so that one long pause does not change what γ means.
     """
     if (lengths := log.timeline.lengths) is None:
         return 1.0
@@ -107,14 +107,14 @@ def mean_length(log: Log) -> float:
 
 
 def step_lengths(log: Log) -> np.ndarray:
-    """A step that ends its episode has no next row to be measured by, and is given the mean length."""
+    """Return each step's length. A terminal step has no next row to measure it by, so it gets the mean length."""
     if log.timeline.lengths is None:
         return np.ones(len(log))
     return np.where(log.terminations, mean_length(log), log.timeline.lengths[log.rows])
 
 
 def sampled(log: Log) -> Log:
-    """Return the log, or random stretches of it that hold ``MAX_DECISIONS``."""
+    """Return the dataset, or random runs of consecutive rows with ``MAX_DECISIONS`` in total if it is larger."""
     if len(log) <= MAX_DECISIONS:
         return log
     stretches = np.append(0, (np.diff(log.episodes) != 0) | (log.positions[log.rows[1:]] % _STRETCH == _STRETCH - 1)).cumsum()

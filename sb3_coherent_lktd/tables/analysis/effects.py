@@ -1,4 +1,4 @@
-"""What the episode and the time explain, and errors that last: the part of a reward that no decision changes."""
+"""The parts of a reward that no decision changes: fixed effects of episodes and times, and autocorrelated errors."""
 
 from dataclasses import dataclass
 
@@ -10,20 +10,20 @@ from sb3_coherent_lktd.tables.analysis.decisions import Decisions
 
 @dataclass(frozen=True)
 class Adjustments:
-    """What the regression allows for."""
+    """The fixed effects and the autocorrelation that the regression adjusts for."""
 
     #: Whether each episode has a fixed effect
     by_episode: bool
-    #: The knots of a linear spline in time. With one for each time, each period has a fixed effect.
+    #: The number of knots of a linear spline in time. With a knot at every time, each period has a fixed effect.
     knots: int
-    #: The lengths of the seasons, in ticks. Each place in a season has a fixed effect.
+    #: The lengths of the seasonal cycles, in ticks. Each position in a cycle has a fixed effect.
     seasons: tuple[int, ...] = ()
     #: The coefficients of the errors' autoregression
     autoregression: tuple[float, ...] = ()
 
 
 def indicators(labels: np.ndarray) -> sparse.csr_array:
-    """Return (n, distinct labels) flags."""
+    """Return the (n, distinct labels) one-hot matrix of the labels."""
     places = np.unique(labels, return_inverse=True)[1]
     return sparse.csr_array((np.ones(len(places)), (np.arange(len(places)), places)))
 
@@ -37,7 +37,7 @@ def _time_spline(ticks: np.ndarray, count: int) -> sparse.csr_array:
 
 
 def _whitening(decisions: Decisions, coefficients: tuple[float, ...]) -> tuple[sparse.csr_array, np.ndarray]:
-    """Return the matrix that subtracts from each row what the rows before it predict, and the rows that have those."""
+    """Return the matrix that subtracts each row's autoregressive prediction, and the rows that have enough lags for that."""
     size, order = len(decisions), len(coefficients)
     is_kept = (decisions.positions >= order) & (decisions.rows - np.roll(decisions.rows, order) == order)
     kept = np.flatnonzero(is_kept)
@@ -47,7 +47,7 @@ def _whitening(decisions: Decisions, coefficients: tuple[float, ...]) -> tuple[s
 
 
 class Effects:
-    """The linear maps that take these parts out. All but ``whitening`` act on whitened rows."""
+    """The linear maps that remove the autocorrelation and the fixed effects. All but ``whitening`` act on whitened rows."""
 
     def __init__(self, decisions: Decisions, adjustments: Adjustments) -> None:
         self.whitening, self.kept = _whitening(decisions, adjustments.autoregression)

@@ -5,8 +5,9 @@ With features x, and x′ for the next state and the policy's action there, the 
     reward = x·β + effects + residual
     x·β = (x − discount · x′)·θ + effects + surprise
 
-The residual and the surprise add up to the TD error. Only the residuals may last, so only the first equation is whitened.
-If they do not last, this is plain LSTD.
+The effects are the fixed effects, and the surprise is the unpredictable part of the next state's value. The residual and the
+surprise add up to the TD error. Only the residuals can be autocorrelated, so only the first equation is whitened. Without
+autocorrelation, this is plain LSTD.
 """
 
 import dataclasses
@@ -20,20 +21,23 @@ from sb3_coherent_lktd.tables.analysis.decisions import Decisions
 from sb3_coherent_lktd.tables.analysis.effects import Adjustments, Effects
 from sb3_coherent_lktd.tables.analysis.features import ridge
 
-#: The prior's standard deviation of an action's effect, and of a state's for each step, over that of the rewards or errors
+#: The prior standard deviation of an action's effect, and of a state's effect per step, in standard deviations of the rewards
+#: or of the errors
 WIDE = 3.0
-#: The least noise that is assumed, over the rewards' standard deviation. A fit with no error would ignore the prior.
+#: The least noise that is assumed, as a share of the rewards' standard deviation. A fit with no noise would ignore the prior.
 _LEAST_NOISE = 1e-2
-#: The least errors that are tested for patterns, and what counts as much shared noise, over the same
+#: As shares of the rewards' standard deviation: the smallest errors that are tested for patterns, and the size above which
+#: shared noise counts as large
 _NOTABLE, _MUCH = 0.1, 0.3
-#: The penalty that settles the directions of the features in which the data does not vary
+#: The ridge penalty that regularizes the directions in which the features do not vary
 _RIDGE = 1e-4
 
 
 def _instruments(effects: Effects, features: np.ndarray, state_size: int) -> np.ndarray:
     """Return orthonormal instruments for whitened features, so that the errors' moments are uncorrelated and of one size."""
     instruments, states = effects.instruments(features), features[:, :state_size]
-    # The effects absorb a feature such as the constant. Its level matters wherever an action changes the discount.
+    # The fixed effects absorb features such as the constant. Such a feature is kept as its own instrument, because the level
+    # of the values matters wherever an action changes the discount.
     is_absorbed = np.square(effects.remove(states)).sum(0) <= 1e-8 * np.square(states).sum(0)
     instruments[:, np.flatnonzero(is_absorbed)] = states[:, is_absorbed]
     squares, directions = np.linalg.eigh(instruments.T @ instruments)
@@ -42,12 +46,12 @@ def _instruments(effects: Effects, features: np.ndarray, state_size: int) -> np.
 
 
 class Equation:
-    """What all policies' regressions on some decisions share."""
+    """The parts of the regression that depend only on the decisions, and so are shared by all policies."""
 
     def __init__(self, decisions: Decisions, adjustments: Adjustments) -> None:
         self.decisions, self.adjustments, self.state_size = decisions, adjustments, decisions.states.shape[1]
         self.features = np.hstack([decisions.states, decisions.products(decisions.taken, decisions.states)])
-        #: Those of the second equation, and of the first
+        #: The "plain" versions are not whitened, and belong to the second equation. The others belong to the first.
         self.plain_effects = self.effects = Effects(decisions, dataclasses.replace(adjustments, autoregression=()))
         self.plain_instruments = self.instruments = _instruments(self.effects, self.features, self.state_size)
         plain_moments = self.moments = self.instruments.T @ self.features
@@ -56,17 +60,18 @@ class Equation:
             self.instruments = _instruments(self.effects, whitened := self.effects.whitening @ self.features, self.state_size)
             self.moments = self.instruments.T @ whitened
         left, values, right = np.linalg.svd(plain_moments, full_matrices=False)
-        #: From the plain instruments' products with a variable to the coefficients of its regression on the features
+        #: Maps the plain instruments' products with a variable to the coefficients of its regression on the features
         self._solver = right.T * (values / (values**2 + _RIDGE)) @ left.T
         self._next_moments = self.plain_instruments.T @ (decisions.discounts[:, None] * decisions.next_states)
 
         ending = 1 - decisions.discounts
         self.horizon = 1 / max(ending.mean(), 1e-3)
-        #: The value of earning the log's mean rate. It is taken out of the rewards, as the prior's mean for the constant.
+        #: The value of always earning the mean reward. It is subtracted through the rewards, and so is the constant's prior
+        #: mean.
         self.level = decisions.rewards.mean() * self.horizon
         self.rewards = whole = decisions.rewards - self.level * ending
-        #: The noise that a reward shares with the next observation, as sales do with the next stock. It counts as part of
-        #: the surprise, since whitening would carry it into the next row, whose state depends on it.
+        #: The noise that a reward shares with the next observation, as sales do with the remaining stock. It is counted as
+        #: part of the surprise, because whitening would carry it into the next row, whose state depends on it.
         self.shared_noise = self._shared_noise()
         self.rewards = whole - self.shared_noise
         self.whitened_rewards = self.effects.whitening @ self.rewards
@@ -89,24 +94,26 @@ class Equation:
 
     @property
     def shares_much_noise(self) -> bool:
-        """If so, a fit's residuals hold much of what its prior has shrunk. That is a pattern in the state, which lasts.
+        """Whether the noise that the rewards share with the next observations is large.
 
-        It cancels in the TD errors, but a test of the residuals alone would take it for lasting errors or for history.
+        If so, a fit's residuals contain much of what its prior has shrunk away. That part depends on the state, so it is
+        autocorrelated. It cancels in the TD errors, but a test of the residuals alone would mistake it for autocorrelated
+        errors or for an effect of earlier rows.
         """
         return bool(self.shared_noise.std() > _MUCH * self.scale)
 
     def is_notable(self, errors: np.ndarray) -> bool:
-        """Small errors are mostly the features' misfit. Tests would find patterns in them that are of no consequence."""
+        """Whether errors are large enough to test. Small ones are mostly approximation error, whose patterns do not matter."""
         return bool(errors.std() > _NOTABLE * self.scale)
 
     def projected(self, weights: np.ndarray) -> np.ndarray:
-        """Return the weights on a variable that give the same sum as some weights on its regression on the features."""
+        """Return weights whose product with any variable equals that of ``weights`` with the variable's regression fit."""
         return self.plain_instruments @ (self._solver.T @ (self.features.T @ weights))
 
     def prior(self, noise: float, variation: float) -> np.ndarray:
-        """Return each coefficient's standard deviation.
+        """Return each coefficient's prior standard deviation.
 
-        :param variation: How much an action's effect may vary with the state, over the rewards' standard deviation.
+        :param variation: How much an action's effect may vary with the state, as a share of the rewards' standard deviation.
         """
         scale = max(self.scale, noise)
         of_actions = np.full((self.decisions.taken.shape[1], self.decisions.context_size), variation * scale)
@@ -114,7 +121,10 @@ class Equation:
         return np.append(np.full(self.state_size, WIDE * max(self.spread, scale) * self.horizon), of_actions)
 
     def fit(self, next_actions: np.ndarray | None = None) -> "Fit":
-        """:param next_actions: The features of the policy's actions at the next states. By default the log's average ones."""
+        """Fit one policy's Q-values.
+
+        :param next_actions: The features of the policy's actions at the next states. By default the mean of the logged ones.
+        """
         decisions = self.decisions
         following = decisions.discounts[:, None] * (np.zeros_like(decisions.taken) if next_actions is None else next_actions)
         of_actions = self.plain_instruments.T @ decisions.products(following, decisions.next_states)
@@ -125,7 +135,7 @@ class Equation:
 
 @dataclass
 class Fit:
-    """One policy's regression, under a Gaussian prior. Where the data says nothing, the prior's width remains."""
+    """One policy's regression, under a Gaussian prior. What the data does not identify keeps its prior variance."""
 
     equation: Equation
     #: The features of the policy's next actions, times the discounts
@@ -154,7 +164,7 @@ class Fit:
 
     @cached_property
     def raw_residuals(self) -> np.ndarray:
-        """Those of the first equation, with the effects still in them."""
+        """The residuals of the first equation, with the fixed effects still in them."""
         return self.equation.rewards - self.equation.features @ (self.to_rewards @ self.coefficients)
 
     @cached_property
@@ -166,7 +176,7 @@ class Fit:
 
     @cached_property
     def residuals(self) -> np.ndarray:
-        """Whitened, and less the effects."""
+        """The residuals of the first equation, whitened and with the fixed effects removed."""
         return self._cleaned(self.equation.effects, self.raw_residuals)
 
     @cached_property
@@ -181,12 +191,12 @@ class Fit:
 
     @property
     def testable(self) -> list[np.ndarray]:
-        """The errors in which to look for what the regression lacks. The residuals alone show a fault in the rewards best."""
+        """The errors to test for misspecification. The residuals alone are the most sensitive to a wrong reward model."""
         return [self.errors] if self.equation.shares_much_noise else [self.residuals, self.errors]
 
     @cached_property
     def weighted_errors(self) -> np.ndarray:
-        """The same, with the two parts in the proportion in which they enter an action's effect.
+        """Like :attr:`errors`, but with residuals and surprises weighted as they enter the estimate of an action's effect.
 
         An action that is seldom changed is measured by few whitened residuals, but by all of the surprises.
         """
@@ -197,7 +207,7 @@ class Fit:
         return self.residuals + ratio * self.surprises[self.equation.effects.kept]
 
     def _cleaned(self, effects: Effects, errors: np.ndarray) -> np.ndarray:
-        """Take the effects out, and make up for the degrees of freedom that they and the fit have used."""
+        """Whiten the errors, remove the fixed effects, and correct for the degrees of freedom used by those and by the fit."""
         errors, fitted = effects.remove(effects.whitening @ errors), len(self.prior) - np.square(self._shrinking).sum()
         return errors * np.sqrt(len(errors) / max(len(errors) - effects.count - fitted, 1))
 
@@ -210,7 +220,7 @@ class Fit:
         return self.to_rewards.T @ (self.equation.features.T @ (self.equation.effects.whitening.T @ weights))
 
     def test_instruments(self, whitened: np.ndarray) -> np.ndarray:
-        """Return the instruments of further features, less the part of them that fitting θ has answered for."""
+        """Return the instruments of candidate features, minus the part that the fit of θ already accounts for."""
         instruments = self.equation.effects.instruments(whitened)
         return instruments - self.weights(self.loads(instruments))
 

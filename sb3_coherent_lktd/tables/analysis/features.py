@@ -9,15 +9,16 @@ from scipy.spatial import distance
 
 from sb3_coherent_lktd.tables.schema import Column, Schema
 
-#: Most knots of one column's spline at each flexibility, and of all columns' together
+#: The maximum number of spline knots for one column at each level of flexibility, and for all columns together
 _KNOTS, MAX_SPLINES = (2, 4, 10), 60
 MOST_FLEXIBLE = len(_KNOTS) - 1
-#: Most Gaussian kernels, and most features that are multiplied in pairs
+#: The maximum number of Gaussian kernels, and of features that are multiplied in pairs
 MAX_KERNELS, MAX_PAIRED = 30, 10
-#: Most products of an action's feature and a state's
+#: The maximum number of products of an action feature and a state feature
 MAX_PRODUCTS = 160
-#: Most choices that have a flag of their own. The rarer ones count as one.
+#: The maximum number of discrete actions that get their own indicator. Rarer ones are pooled.
 MAX_CHOICES = 60
+#: The default number of rows that :func:`some` samples
 _SAMPLE = 5000
 
 
@@ -27,7 +28,7 @@ def some(rows: np.ndarray, count: int = _SAMPLE) -> np.ndarray:
 
 
 def hats(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    """Return the linear B-splines on some knots, less the two at the ends, which a constant and a line replace."""
+    """Return the linear B-splines on the knots, except the two at the ends, which the constant and linear features replace."""
     columns = [np.interp(values, knots, heights) for heights in np.eye(len(knots))[1:-1]]
     return np.array(columns).reshape(-1, len(values)).T
 
@@ -40,7 +41,11 @@ class Curves:
     """Nonlinear features of a row's standardized observations. Their number grows with the rows."""
 
     def __init__(self, sample: np.ndarray, is_amount: np.ndarray, has_several: bool, count: int, flexibility: int) -> None:
-        """:param has_several: Whether the features come of several columns. Splines or flags span every function of one."""
+        """Choose the spline knots, the kernel centres and the pairs from a sample of the rows.
+
+        :param has_several: Whether the features come from several columns. If not, kernels and pairs are left out, because
+            splines or indicators already span the functions of one column.
+        """
         most = min(count ** (1 / 3) / 2, 2 + MAX_SPLINES / max(is_amount.sum(), 1), _KNOTS[flexibility])
         levels = np.linspace(0, 1, int(max(most, 2)))
         self._knots = {
@@ -58,12 +63,13 @@ class Curves:
 
 
 class StateFeatures:
-    """A constant, the observations, the last row's cells, curves, earlier rows' cells and the expected action, in this order.
+    """The state features: a constant, the observations, their first lag, curves, further lags and the expected action, in
+    order.
 
-    The expected action (the propensity score) is fitted with all the curves, and is also multiplied by the observations.
-    So a pattern in the state that the chosen curves miss is not credited to the action.
+    The expected action (the propensity score) is fitted on the most flexible curves, and is also multiplied by the
+    observations. That keeps an effect of the state that the chosen curves miss from being credited to the action.
 
-    A column of very many words is left out, as it has fixed effects instead.
+    A column with very many categories is left out, because it has fixed effects instead.
 
     :param taken: The features of the logged actions.
     :param flexibility: 0 for no curves, 1 for coarse splines and products of pairs, and 2 for fine splines and kernels too.
@@ -72,7 +78,7 @@ class StateFeatures:
     def __init__(self, schema: Schema, observations: np.ndarray, taken: np.ndarray, flexibility: int) -> None:
         varies, self.flexibility = observations.min(0) < observations.max(0), flexibility
         pairs = zip(schema.observations, _spans(schema.observations), strict=True)
-        #: For each column that is used, the places of its features among the observations'
+        #: For each (column, lag) that is used, the indices of its features in the observations
         self.places = {
             (column.name, column.lag): span[varies[span]]
             for column, span in pairs
@@ -89,7 +95,7 @@ class StateFeatures:
             ((observations - self._shift) / self._scale)[:, self._now],
             sum(not lag for _, lag in self.places) > 1,
         )
-        #: Those of each flexibility
+        #: The nonlinear features for each level of flexibility
         self.curves = [
             Curves(some(present), ~is_flag[self._now], has_several, len(present), level) for level in range(len(_KNOTS))
         ]
@@ -99,7 +105,7 @@ class StateFeatures:
         self._propensity = ridge(flexible - self._flexible_means, taken, penalty=1.0)
 
     def present(self, states: np.ndarray) -> np.ndarray:
-        """Return, from what a call gives, the row's own observations."""
+        """Return the part of the state features that holds the row's own standardized observations."""
         return states[:, 1 : 1 + len(self._now)]
 
     def __call__(self, observations: np.ndarray) -> np.ndarray:
@@ -134,18 +140,19 @@ def _centres(points: np.ndarray, count: int) -> tuple[np.ndarray, float]:
 
 
 class ActionFeatures:
-    """For choices, a flag for each combination if those are few, and else for each option. For ranges, a cubic polynomial.
+    """The action features: indicators for discrete actions, and a cubic polynomial for continuous ones.
 
-    They are centred, so the action whose features are 0 is the log's average one.
+    If the discrete columns have few combinations, those are encoded, and otherwise each column's options are. The features are
+    centred, so features of 0 stand for the average logged action.
     """
 
     def __init__(self, schema: Schema, actions: np.ndarray) -> None:
-        #: Which columns are ranges
+        #: Which action columns are continuous
         self.is_range = np.array([column.values is None for column in schema.actions])
         numbers, chosen = actions[:, self.is_range], actions[:, ~self.is_range].astype(int)
         self.low, self.high = numbers.min(0), numbers.max(0)
         distinct, counts = np.unique(chosen, axis=0, return_counts=True)
-        #: The commonest of the logged combinations of choices. With no choices there is one, which is empty.
+        #: The commonest logged combinations of the discrete columns. Without such columns there is one, which is empty.
         self.common = distinct[np.argsort(-counts, kind="stable")[:MAX_CHOICES]]
         self._is_joint = len(distinct) <= MAX_CHOICES // 3
         self._options = [np.argsort(-np.bincount(part), kind="stable")[:MAX_CHOICES] for part in chosen.T]
@@ -160,7 +167,7 @@ class ActionFeatures:
         numbers, chosen = actions[:, self.is_range], actions[:, ~self.is_range]
         parts = [self._polynomial(numbers)] if numbers.shape[1] else []
         parts += [self._flags(chosen)] if chosen.shape[1] else []
-        if len(parts) == 2:  # Each choice may have its own best numbers.
+        if len(parts) == 2:  # The best continuous action may depend on the discrete one.
             parts.append(products(parts[0][:, : 2 * numbers.shape[1]], parts[1])[:, :MAX_CHOICES])
         return np.hstack(parts) - self._means
 
@@ -169,13 +176,13 @@ class ActionFeatures:
         return (actions[:, None, ~self.is_range] == self.common).all(2)
 
     def joined(self, numbers: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        """Return the actions with (n, ranges) numbers, and one combination of choices or one for each."""
+        """Assemble actions from (n, ranges) continuous parts, and a discrete combination for all rows or one for each."""
         actions = np.empty((len(numbers), len(self.is_range)), float if self.is_range.any() else int)
         actions[:, self.is_range], actions[:, ~self.is_range] = numbers.clip(self.low, self.high), chosen
         return actions
 
     def _polynomial(self, numbers: np.ndarray) -> np.ndarray:
-        # A polynomial says nothing beyond the logged range, so it is held level there.
+        # A polynomial extrapolates badly, so it is held constant beyond the logged range.
         x = 2 * (numbers.clip(self.low, self.high) - self.low) / np.where(self.high > self.low, self.high - self.low, 1) - 1
         first, second = np.triu_indices(x.shape[1], 1)
         return np.hstack([x, x**2, x**3, (x[:, first] * x[:, second])[:, :MAX_CHOICES]])
@@ -184,7 +191,7 @@ class ActionFeatures:
         if not self._is_joint:
             return np.hstack([part[:, None] == options for part, options in zip(chosen.T, self._options, strict=True)])
         found = (chosen[:, None] == self.common).all(2)
-        # Helmert's contrasts need one feature less than flags, and treat all choices alike.
+        # Helmert contrasts need one feature fewer than indicators, and treat all discrete actions symmetrically.
         return found @ linalg.helmert(len(self.common)).T if len(self.common) > 1 else found
 
 

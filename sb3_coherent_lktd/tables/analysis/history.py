@@ -11,13 +11,13 @@ from sb3_coherent_lktd.tables.analysis.equation import Fit
 from sb3_coherent_lktd.tables.log import Log
 from sb3_coherent_lktd.tables.schema import Column
 
-#: Most rows back that the state may reach, and most features that those rows may add. Actions are tested twice as far back.
+#: The greatest lag in the state, and the most features that lags may add. Actions are tested up to twice that lag.
 MAX_LAG, MAX_LAGGED = 32, 160
-#: The rows back that an observation is tested for, beyond those in the state
+#: The number of lags of an observation that are tested, beyond those already in the state
 _OBSERVED_LAGS = 2
-#: Most options of an action that are tested
+#: The maximum number of a discrete action's options that are tested
 _OPTIONS = 8
-#: An action that is known to have later effects probably has more of them, so its sums are tested at this milder level.
+#: An action with known delayed effects probably has more of them, so its sums over lags are tested at this looser level.
 _MILD_LEVEL = 0.05
 
 
@@ -29,7 +29,7 @@ class Cell(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """The p-value of all the earlier cells that the state lacks, and the nearest one that matters."""
+    """The joint p-value of all lagged cells that the state lacks, and the significant one with the smallest lag."""
 
     p_value: float
     cell: Cell | None
@@ -55,9 +55,9 @@ def find(log: Log, fit: Fit) -> Finding:
 
 
 def reaching(log: Log, cell: Cell, decisions: Decisions) -> Log | None:
-    """Return the log whose state holds a column's earlier cells, or ``None`` if they are too many.
+    """Return the dataset with lags of the cell's column added to its state, or ``None`` if that takes too many.
 
-    An effect that fades goes on beyond the lag at which it was found, so the state reaches up to three times as far.
+    A fading effect continues beyond the lag at which it was detected, so up to three times as many lags are added.
     """
     for depth in min(3 * cell.lag - 2, MAX_LAG, _reach(decisions)), cell.lag:
         schema = log.schema.with_lags(log.schema.lags | {cell.column: depth})
@@ -95,7 +95,7 @@ def _candidates(log: Log, decisions: Decisions) -> Iterator[tuple[list[Cell], np
 
 
 def _action_features(column: Column, values: np.ndarray) -> np.ndarray:
-    """Return the centred flags of the commonest options, or one column for an amount."""
+    """Return centred indicators of the commonest options, or one standardized column for a number with many values."""
     if column.values and (column.has_words or len(column.values) <= _OPTIONS):
         features = values[:, None] == np.argsort(-np.bincount(values.astype(int)))[: min(len(column.values) - 1, _OPTIONS)]
     else:

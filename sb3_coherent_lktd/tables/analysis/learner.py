@@ -1,4 +1,4 @@
-"""Least-squares policy iteration that leaves the log's usual action only for a lead that is clear."""
+"""Least-squares policy iteration that departs from the usual logged action only if another is significantly better."""
 
 import dataclasses
 import itertools
@@ -15,10 +15,12 @@ from sb3_coherent_lktd.tables.analysis.features import ActionFeatures
 
 #: The standard errors by which an action's value must exceed the usual action's: a one-sided test at 5%
 CAUTION = 1.645
-#: How far a range's action may move, in standard deviations of the logged actions around the usual one
+#: How far a continuous action may move from the usual one, in residual standard deviations of the logged actions
 REACH = 2.0
-#: The priors among which the data chooses, for how much an action's effect varies with the state
+#: Candidate prior scales for how much an action's effect varies with the state. The marginal likelihood picks one.
 _VARIATIONS = 0.01, 0.1, 0.3, 1.0
+#: The maximum rounds of policy iteration, the posterior draws for a standard error, the candidate actions for each continuous
+#: dimension, and the states that are evaluated at once
 _ITERATIONS, _DRAWS, _OFFSETS, _CHUNK = 3, 32, 15, 4096
 
 

@@ -11,7 +11,7 @@ LEVEL = 0.01
 def of_slopes(regressors: np.ndarray, errors: np.ndarray) -> np.ndarray:
     """Test whether each of (n, k) regressors predicts errors that are uncorrelated over time.
 
-    The variance is the larger of the classical one and White's. The second alone is too small if few rows decide.
+    The variance is the larger of the classical one and White's, which alone is too small if a few rows dominate.
     """
     squares = np.square(regressors)
     sizes, sums = squares.sum(0) + 1e-300, errors @ regressors
@@ -30,15 +30,16 @@ def of_all_slopes(regressors: np.ndarray, errors: np.ndarray) -> float:
 
 
 def of_groups(labels: np.ndarray, errors: np.ndarray) -> float:
-    """Test whether errors that share a label are alike, by the sum of their products in pairs.
+    """Test whether errors that share a label are correlated, by the sum of their pairwise products.
 
-    Unlike an analysis of variance it holds when the errors differ in size, and when they decide how long a group is.
+    Unlike an analysis of variance, it stays valid if the errors have unequal variances, or if they affect the size of a group.
     """
     sums, squares, fourths = (np.bincount(labels, errors**power) for power in (1, 2, 4))
     pairs = squares**2 - fourths
     if (variance := 2 * pairs.sum()) <= 0:
         return 1.0
-    # The statistic is skewed like a chi-squared one, whose degrees of freedom are the groups that matter.
+    # The statistic is skewed, so it is compared with a chi-squared distribution. Its degrees of freedom are the effective
+    # number of groups.
     freedom = np.sqrt(pairs.clip(0)).sum() ** 2 / pairs.sum()
     return float(special.chdtrc(freedom, max(freedom + (sums**2 - squares).sum() * np.sqrt(2 * freedom / variance), 0)))
 

@@ -1,4 +1,4 @@
-"""Find what a table's regression has to allow for, by adding whatever still predicts its errors."""
+"""Specify a table's regression stepwise, by adding effects, features and lags for as long as they predict its errors."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -16,28 +16,32 @@ from sb3_coherent_lktd.tables.log import Log
 
 #: The limits of the autoregression's order, of a season's length, and of the knots of the spline in time
 MAX_ORDER, MAX_SEASON, MAX_KNOTS = 5, 200, 1000
-#: With so many rows at each time, each period has an effect of its own.
+#: With at least this many rows per time on average, each period gets its own fixed effect.
 _ROWS_PER_PERIOD = 8
+#: The maximum number of rounds in which the regression is fitted and extended
 _ROUNDS = 15
 
 
 @dataclass(frozen=True)
 class Specification:
-    #: Its schema has the earlier rows that matter.
+    #: The dataset, whose schema includes the lags that were found to matter
     log: Log
     equation: Equation
-    #: The rewards' residuals, less the effects and not whitened
+    #: The rewards' residuals, with the fixed effects removed but not whitened
     errors: np.ndarray
-    #: What is left of the earlier rows' influence
+    #: The result of the test for lags that the state still lacks
     earlier: history.Finding
 
     @property
     def step(self) -> float:
-        """The time that a decision takes on average, in the timeline's unit and as discounting counts it."""
+        """The mean discounted duration of a step, in the timeline's unit."""
         return float(self.equation.decisions.spans.mean()) * mean_length(self.log)
 
     def unseen_margin(self, unseen: float) -> float:
-        """An action that the log has not tried may gain or lose twice the rewards' standard deviation."""
+        """Return how much to widen an interval if a share ``unseen`` of the decisions is out of distribution.
+
+        Each such decision may change the result by twice the rewards' standard deviation, in either direction.
+        """
         return 2 * unseen * float(self.log.rewards.std())
 
 
@@ -45,7 +49,8 @@ def specify(log: Log, gamma: float) -> Specification:
     decisions = Decisions.of(log, gamma, flexibility=0)
     periods = len(np.unique(decisions.ticks))
     knots = periods if periods * _ROWS_PER_PERIOD <= len(log) else int(min(periods, len(log)) ** (1 / 3))
-    # Where episodes really end, their lengths are outcomes. Fixed effects are then biased, and are used only if needed.
+    # If episodes terminate, their lengths depend on the outcomes. Episode effects are then biased, so they are added only if a
+    # test finds them.
     by_episode = decisions.episode_length > 1 and not log.terminations.any()
     equation = Equation(decisions, Adjustments(by_episode, int(np.clip(knots, 1, MAX_KNOTS))))
     for turn in range(_ROUNDS):
@@ -74,7 +79,7 @@ def specify(log: Log, gamma: float) -> Specification:
 def _is_curved(fit: Fit) -> bool:
     """Whether more flexible features predict the errors.
 
-    They are not used from the start, since they cannot follow a policy that moves the state to the edge of the data.
+    They are not used from the start, because they extrapolate badly if a policy moves the state to the edge of the data.
     """
     decisions, p_values = fit.equation.decisions, []
     state = decisions.state_features
@@ -92,7 +97,7 @@ def _is_close(first: tuple[float, ...], second: tuple[float, ...]) -> bool:
 
 
 def _autoregression(equation: Equation, errors: np.ndarray) -> tuple[float, ...]:
-    """Fit the errors' autoregression, of the order that BIC prefers. It has none unless the errors last."""
+    """Return the coefficients of the errors' autoregression, of the order that BIC picks, or none if it is insignificant."""
     decisions = equation.decisions
     most = min(MAX_ORDER, (decisions.episode_length + 5) // 10)
     earlier = np.array([decisions.earlier(errors, lag + 1) for lag in range(most)]).reshape(most, len(errors)).T
@@ -111,7 +116,7 @@ def _autoregression(equation: Equation, errors: np.ndarray) -> tuple[float, ...]
 
 
 def _more_effects(fit: Fit, errors: np.ndarray) -> Adjustments:
-    """Return the adjustments, with the effect of episodes, a season or a finer trend if that predicts the errors."""
+    """Return the adjustments, extended by episode effects, a season or a finer trend if one of those predicts the errors."""
     decisions, found = fit.equation.decisions, fit.equation.adjustments
     if not found.by_episode and significance.of_groups(decisions.episodes, errors + fit.surprises) < LEVEL:
         return dataclasses.replace(found, by_episode=True)

@@ -1,4 +1,4 @@
-"""Given policies' discounted returns from a table's starts, with the same allowances and checks as a learned policy's gain."""
+"""Evaluate given policies from a table's start states, with the same adjustments and checks as for a learned policy's gain."""
 
 import dataclasses
 from typing import NamedTuple
@@ -14,12 +14,12 @@ from sb3_coherent_lktd.tables.analysis.estimate import Estimate, Interval
 from sb3_coherent_lktd.tables.analysis.specification import Specification, specify
 from sb3_coherent_lktd.tables.log import Log
 
-#: A cluster is at least so many times as long as the errors' memory, where the errors are not whitened.
+#: For errors that are not whitened, a cluster is at least this many times as long as their autocorrelation time.
 _MEMORIES = 5
 
 
 class Values(NamedTuple):
-    #: Each policy's, and with two of them also the first's less the second's
+    #: Each policy's value and, if there are two, the gain of the first over the second
     intervals: list[Interval]
     unseen: list[float]
     horizon: float
@@ -30,16 +30,17 @@ class _Advantages(NamedTuple):
     """How much better a policy's action is than the logged one, at each decision."""
 
     values: np.ndarray
-    #: The error of their sum from the starts, and the TD errors that cause it
+    #: The error of their discounted sum from the start states, and the TD errors that cause it
     error: Estimate
     errors: np.ndarray
     unseen: float
 
 
 def evaluate(log: Log, gamma: float, policies: list[np.ndarray | None], starts: np.ndarray | None, level: float) -> Values:
-    """A policy's return is the log's, plus the log's discounted sum of the policy's advantages.
+    """Estimate each policy's value as the behaviour policy's value plus the discounted sum of its advantages in the table.
 
-    :param policies: One or two. Each is its (draws, table's rows, dimensions) actions, or ``None`` for the log's behaviour.
+    :param policies: One or two. Each is given by its (draws, table's rows, dimensions) actions, or by ``None`` for the
+        behaviour policy.
     :param starts: Encoded observations, without earlier rows. By default those at which the episodes start.
     """
     found = specify(sampled(log), gamma)
@@ -71,12 +72,12 @@ def evaluate(log: Log, gamma: float, policies: list[np.ndarray | None], starts: 
 
 
 def _from_starts(decisions: Decisions, rewards: np.ndarray, states: np.ndarray | None) -> tuple[Estimate, Fit]:
-    """Estimate the discounted sum of some rewards under the log's own behaviour: the one policy of a task with no choices."""
+    """Estimate the discounted sum of some rewards under the behaviour policy, by a regression that has no action features."""
     plain = dataclasses.replace(decisions, rewards=rewards, taken=decisions.taken[:, :0], words=decisions.words[:, :0])
     fit = Equation(plain, Adjustments(by_episode=False, knots=1)).fit()
     firsts = np.unique(decisions.rows - decisions.positions, return_index=True)[1]
     found = estimate.estimate(fit, (decisions.states[firsts] if states is None else states).mean(0))
-    if states is None:  # The log's own starts are a sample too.
+    if states is None:  # The table's own start states are a sample, so their sampling error counts too.
         values = decisions.states[firsts] @ fit.coefficients
         found.scores[firsts] += (values - values.mean()) / len(firsts)
     return dataclasses.replace(found, mean=found.mean + fit.equation.level), fit
