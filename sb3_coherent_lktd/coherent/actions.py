@@ -1,7 +1,7 @@
 """Turn a Gaussian action into an action of any space.
 
-A discrete choice is the argmax of a Gaussian with one entry for each option, and a binary one is a Gaussian's sign.
-The argmax then belongs to the environment, as clipping does for a Box, and the Gaussian's likelihood stays exact.
+A discrete action is the argmax of a Gaussian with one entry for each option, and a binary action is a Gaussian's sign. The
+argmax is treated as part of the environment, as clipping is for a Box, so the Gaussian's likelihood stays exact.
 """
 
 import numpy as np
@@ -15,12 +15,12 @@ def gaussian_size(space: spaces.Space) -> int:
 
 
 def first_choices(space: spaces.Space) -> list[int]:
-    """Return the lowest action of each group of choices. Spaces without such groups have none."""
+    """Return the lowest action of each dimension of a ``Discrete`` or a ``MultiDiscrete``. Other spaces give an empty list."""
     return np.ravel(getattr(space, "start", [])).tolist()
 
 
 def choice_sizes(space: spaces.Space) -> list[int]:
-    """Return the number of choices in each group of a ``Discrete`` or a ``MultiDiscrete``."""
+    """Return the number of options in each dimension of a ``Discrete`` or a ``MultiDiscrete``."""
     return np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else gaussian_size(space)).tolist()
 
 

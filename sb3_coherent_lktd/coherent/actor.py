@@ -16,29 +16,29 @@ from sb3_coherent_lktd.coherent.overrides import UnsupportedOverrideError
 from sb3_coherent_lktd.common.calls import hooked
 from sb3_coherent_lktd.core import chain
 
-# SAC's default entropy target is met by a standard deviation of about 0.09. The action noise is constant, so it has to
-# lie well below that, or the weight noise would be driven to 0.
+# SAC's default entropy target corresponds to a standard deviation of about 0.09. The action noise is not trained, so it has to
+# be well below that, or training would drive the weight noise to 0.
 DEFAULT_ACTION_STD = 0.03
 DEFAULT_BIAS_STD = 0.3
-DEFAULT_WEIGHT_STD = 1.0  # over the square root of the number of features
+DEFAULT_WEIGHT_STD = 1.0  # This is divided by the square root of the number of features.
 
 #: SB3's cap. Beyond it tanh saturates in float32, and the entropy bonus would grow without bound.
 MAX_VARIANCE = math.exp(2 * LOG_STD_MAX)
 
 
 class _LogStd(nn.Parameter):
-    """It has the name of a layer in SAC's actor, which users' subclasses call."""
+    """A parameter that raises a clear error when called. In SAC's actor ``log_std`` is a layer, which subclasses may call."""
 
     def __call__(self, *_: Any) -> NoReturn:
         raise UnsupportedOverrideError("it calls `log_std`, which is no layer here")
 
 
 class CoherentActor(CoherentLayer, Actor):  # type: ignore[misc]
-    """SAC's actor, with the marginal of eq. 8 in place of a layer for the standard deviation.
+    """SAC's actor, whose standard deviation comes from the marginal of eq. 8 instead of from a layer.
 
     It takes the arguments of SB3's ``Actor`` and the first six that :class:`CoherentSAC` adds.
 
-    :param clip_mean: As with gSDE, a bound on the mean before tanh. 0 is none.
+    :param clip_mean: As with gSDE, a bound on the mean before tanh. 0 turns the clipping off.
     """
 
     acting_methods = ("forward", "_predict", "get_action_dist_params")
@@ -66,7 +66,10 @@ class CoherentActor(CoherentLayer, Actor):  # type: ignore[misc]
         self.log_std.fill_(math.log(self.noise_settings.action_std_init or DEFAULT_ACTION_STD))
 
     def count_stock_parameters(self) -> int:
-        """Its layer for the standard deviation has two, as the noise has here. gSDE, which clips the mean, has one."""
+        """Return the number of parameter tensors in the equivalent stock actor.
+
+        Its ``log_std`` layer has two, as the noise has here. With gSDE, which a clipped mean implies, it has only one.
+        """
         return len([*self.parameters()]) - (self.clip_mean > 0)
 
     def get_action_dist_params(self, obs: PyTorchObs) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -83,9 +86,9 @@ class CoherentActor(CoherentLayer, Actor):  # type: ignore[misc]
         features: list[Tensor] = []
 
         def sample(normal: CoherentNormal) -> Tensor:
-            if not features:  # The algorithm finds that the chain has not acted, and says why.
+            if not features:  # `self.mu` was never called. The algorithm detects that and raises an explanatory error.
                 return normal.rsample()
-            # The noise shrinks or grows to the marginal that is trained, where the cap or a subclass has changed that.
+            # Rescale the noise to match the marginal that is trained, in case the variance cap or a subclass has changed it.
             factor = normal.scale / self._variance(features[-1]).sqrt()
             weight_std, action_std = factor.unsqueeze(2) * self.weight_log_std.exp(), factor * self.log_std.exp()
             return normal.loc + draw(normal.loc, features[-1], weight_std, action_std)

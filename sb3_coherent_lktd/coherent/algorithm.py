@@ -1,4 +1,4 @@
-"""What every coherent algorithm adds to its parent: the arguments, the training chain, the files and the conversions."""
+"""What every coherent algorithm adds to its parent: arguments, the noise process, saving, loading and conversions."""
 
 import warnings
 import weakref
@@ -50,7 +50,7 @@ class CoherentAlgorithm(CheckedAlgorithm):
 
     @property
     def _noise(self) -> Any:
-        """The coherent layer, which knows the defaults, or the settings until that is built."""
+        """The coherent layer, which resolves the noise's defaults. Before the policy is built, it is the settings."""
         if not hasattr(self, "policy"):
             return self.settings
         if hasattr(self, "_chain"):  # The policy may have been copied or built again.
@@ -58,7 +58,7 @@ class CoherentAlgorithm(CheckedAlgorithm):
         return self.policy.layer
 
     def _construct(self, parent_init: Callable[..., None], arguments: dict[str, Any]) -> None:
-        """Do a constructor's work: keep our arguments, and pass the others on.
+        """Store the coherent arguments, and pass the others to the parent's constructor.
 
         :param arguments: The constructor's ``locals()``.
         """
@@ -74,7 +74,7 @@ class CoherentAlgorithm(CheckedAlgorithm):
             self._setup_model()
 
     def _read_settings(self) -> None:
-        """Check here and not in the constructor, which ``load(**kwargs)`` bypasses."""
+        """Validate the settings. This is not done in the constructor, because ``load(**kwargs)`` bypasses that."""
         base = self.policy_aliases["MlpPolicy"]
         if not issubclass(self.policy_class, base):
             raise ValueError(
@@ -94,11 +94,14 @@ class CoherentAlgorithm(CheckedAlgorithm):
         self.use_sde, self.sde_sample_freq = False, -1
 
     def _read_sde(self) -> list[str]:
-        """Translate gSDE's arguments, and say how."""
+        """Translate gSDE's arguments into coherent ones, and return a sentence for the warning about each."""
         return read_sde(self.settings, self.sde_sample_freq, self.policy_kwargs)
 
     def _check_policy_kwargs(self, expected: dict[str, Any] | None) -> None:
-        """SB3's check on ``load``, which counts on its constructors to have changed the caller's own dict."""
+        """Compare the ``policy_kwargs`` given to ``load`` with the stored ones.
+
+        This replaces SB3's check, which relies on its constructors having modified the caller's own dict.
+        """
         if expected is None:
             return
         stored = {name: value for name, value in self.policy_kwargs.items() if name in expected or name not in _ADDED_KEYS}
@@ -132,7 +135,7 @@ class CoherentAlgorithm(CheckedAlgorithm):
         return super()._setup_learn(*args, **kwargs)
 
     def _follow_episodes(self, actions: np.ndarray, rewards: np.ndarray, dones: np.ndarray, infos: list[dict]) -> None:
-        """Take every step of the environments, to choose the bold episodes."""
+        """Record one step of the environments. The rewards decide which of the next episodes are bold."""
         if not self.adaptive_noise:
             self._chain.boldness.calm_down()
             return
@@ -142,7 +145,7 @@ class CoherentAlgorithm(CheckedAlgorithm):
         self._chain.boldness.record(actions, rewards, dones, infos)
 
     def _guard_optimizers(self) -> None:
-        """Let no step be taken on a non-finite gradient, in whatever ``train`` and with whatever optimizers."""
+        """Make every optimizer raise before it steps on a non-finite gradient, even in a user's own ``train``."""
         for name in self._get_torch_save_params()[0]:
             optimizer = recursive_getattr(self, name)
             if isinstance(optimizer, th.optim.Optimizer) and optimizer not in self._guarded:
@@ -169,7 +172,7 @@ class CoherentAlgorithm(CheckedAlgorithm):
         return parameters
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
-        """Load parameters, as in SB3. If the actor's optimizer was of another kind, this one goes on as it is."""
+        """Load parameters, as in SB3. If the actor's saved optimizer is of another kind, the current one keeps its state."""
         parameters = load_path_or_dict
         if not isinstance(parameters, dict):
             _, parameters, _ = load_from_zip_file(load_path_or_dict, device=device, load_data=False)
@@ -179,7 +182,7 @@ class CoherentAlgorithm(CheckedAlgorithm):
             if state is None and exact_match:
                 warnings.warn(f"The saved `{name}` is of another kind than this model's. Its state is left out.", stacklevel=2)
             parameters = parameters | {name: state or layer.optimizer.state_dict()}
-        if not exact_match and "policy" in parameters:  # gSDE's `log_std` has our name and another shape.
+        if not exact_match and "policy" in parameters:  # gSDE's `log_std` has the same name as ours, but another shape.
             shapes = {key: value.shape for key, value in self.policy.state_dict().items() if key.endswith("log_std")}
             kept = {key: value for key, value in parameters["policy"].items() if shapes.get(key, value.shape) == value.shape}
             parameters = parameters | {"policy": kept}
@@ -193,7 +196,7 @@ class CoherentAlgorithm(CheckedAlgorithm):
 
     @classmethod
     def load(cls: type[SelfCoherent], path: saving.ModelPath, *args: Any, **kwargs: Any) -> SelfCoherent:
-        """Load a model, with the arguments of SB3's ``load``. New chains start with the next rollout."""
+        """Load a model, with the arguments of SB3's ``load``. The noise process restarts with the next rollout."""
         saved = saving.read_header(path)
         for name in ("weight_std_init", "action_std_init"):
             if POLICY_ARGUMENTS[name](name, kwargs.pop(name, None)) not in (None, saved.get(name)):
@@ -207,11 +210,11 @@ class CoherentAlgorithm(CheckedAlgorithm):
     ) -> SelfCoherent:
         """Start from a trained stock model, with its critic, its deterministic actions and its hyperparameters.
 
-        An on-policy model's action noise is kept, and the coherent noise comes on top. The optimizers start afresh.
+        An on-policy model's action noise is kept, and the coherent noise is added to it. The optimizers are reset.
         An off-policy model's replay buffer is copied.
 
         :param model: An instance of the parent class. It is left unchanged.
-        :param env: The environment to go on with. ``None`` takes the model's own, if it has one.
+        :param env: The environment to continue training on. ``None`` takes the model's own, if it has one.
         :param kwargs: Constructor arguments to change, such as ``beta``.
         """
         return conversion.from_plain(cls, model, env, kwargs)
@@ -219,7 +222,7 @@ class CoherentAlgorithm(CheckedAlgorithm):
     def to_plain(self, **kwargs: Any) -> Any:
         """Return a stock model with the same critic and deterministic actions, which loads without this package.
 
-        The optimizers start afresh, and so does a replay buffer.
+        The new model has fresh optimizers and, if it is off-policy, an empty replay buffer.
 
         :param kwargs: Constructor arguments to change. A custom policy class needs its stock form as ``policy``.
         """

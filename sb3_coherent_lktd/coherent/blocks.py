@@ -1,4 +1,4 @@
-"""A minibatch's history, and how it reaches the distribution through SB3's ``train``."""
+"""Carry a minibatch's history through SB3's ``train`` to the action distribution, by attaching it to the actions."""
 
 import dataclasses
 from typing import Any
@@ -11,20 +11,20 @@ from sb3_coherent_lktd.core.block import block_likelihood
 
 @dataclasses.dataclass
 class Blocks:
-    """What the likelihood of a minibatch needs. Its steps come block after block."""
+    """The history that the likelihood of a minibatch needs. The minibatch's steps are ordered block by block."""
 
     n_steps: int
-    gaussian_actions: Any = None  # (steps, actions), behind discrete ones
+    gaussian_actions: Any = None  # (steps, actions), the Gaussian samples that discrete actions were derived from
     restarts: Any = None  # (blocks, length)
-    #: Each block's mean and excess. ``None`` for single steps, which have no history.
+    #: The mean and excess covariance of each block's forward message. ``None`` for single steps, which have no history.
     message: tuple[Tensor, Tensor | list[Tensor]] | None = None
     beta: float | Tensor = 1.0  # a tensor is (blocks, length)
     scale: Tensor | None = None  # (blocks, length), the factor on the weight noise
-    #: If any block is padded, each position's step, (blocks, length). Padding repeats a block's last step.
+    #: If any block is padded, the step at each position of the (blocks, length) grid. Padding repeats a block's last step.
     rows: Tensor | None = None
     #: If any block is padded, each step's position in the flattened grid, (steps,)
     steps: Tensor | None = None
-    #: The observations, the actions and the history of the critic's steps, if it has steps of its own
+    #: The observations, actions and history of the critic's minibatch, if the critic trains on different steps
     critic: tuple[PyTorchObs, Tensor, "Blocks"] | None = None
     was_used: bool = False
 
@@ -53,7 +53,10 @@ class Blocks:
 
 
 class _Actions(Tensor):
-    """Actions with a history. A result keeps it if it has a row for each step and no gradient, as a cast or ``atanh`` has."""
+    """Actions that carry their history.
+
+    The result of an operation, such as a cast or ``atanh``, keeps the history if it has a row for each step and no gradient.
+    """
 
     history: Blocks | None = None
 
@@ -72,8 +75,8 @@ class _Actions(Tensor):
 class Advantages(Tensor):
     """A minibatch's advantages, whose ``mean()`` and ``std()`` are those of the whole rollout.
 
-    PPO's ``train`` standardises each minibatch by these. On a few blocks' own mean, it would take away the credit
-    for a whole stretch of good actions.
+    PPO's ``train`` normalises each minibatch with these methods. A minibatch holds only a few blocks, so subtracting its own
+    mean would remove the credit for a whole sequence of good actions.
     """
 
     __torch_function__ = nn.Parameter.__torch_function__  # Results are plain tensors.

@@ -1,4 +1,4 @@
-"""Rollout buffers that hand out whole blocks of consecutive steps, each with its forward message."""
+"""Rollout buffers that yield blocks of consecutive steps, each with the Kalman filter's forward message at its start."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_coherent_lktd.coherent.blocks import Advantages, Blocks
 from sb3_coherent_lktd.core.filter import CHUNK_LENGTH, Message, factorize, memory, scaled_inputs, working_dtype
 
-#: The size in bytes above which a minibatch refers to each stored excess, and does not copy it.
+#: If one message's excess covariance is larger than this many bytes, minibatches hold views of it instead of copies.
 LARGE_MESSAGE = 2**19
 
 
@@ -37,7 +37,7 @@ def block_edges(n_steps: int, sequence_length: int | None, batch_size: int | Non
 
 @functools.lru_cache(maxsize=4)
 def _layout(edges: tuple[int, ...], n_envs: int) -> np.ndarray:
-    """Return the step and the environment of each position in each block, and whether it is real and not padding."""
+    """Return the step, the environment and a flag that is 0 for padding, for each position in each block."""
     blocks, envs = np.divmod(np.arange((len(edges) - 1) * n_envs)[:, None], n_envs)
     starts, stops = np.take(edges, blocks), np.take(edges, blocks + 1)
     times = starts + np.arange((stops - starts).max())
@@ -51,7 +51,7 @@ class CoherentRolloutBuffer(RolloutBuffer):
     Its arrays keep the (n_steps, n_envs) layout throughout training.
     """
 
-    #: Whether a minibatch's ``returns`` and ``old_values`` are those of other steps than its observations
+    #: Whether a minibatch's ``returns`` and ``old_values`` come from different steps than its observations
     shuffle_critic_steps: bool = False
 
     edges: np.ndarray  # see :func:`block_edges`
@@ -69,14 +69,15 @@ class CoherentRolloutBuffer(RolloutBuffer):
             self.actions = self.actions.astype(np.float32)
 
     def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
-        """As in SB3, but NumPy makes the copy, which for a minibatch takes a third of the time."""
+        """Convert as in SB3, but let NumPy make the copy, which takes a third of the time for a minibatch."""
         return th.from_numpy(np.array(array) if copy else array).to(self.device)
 
     @contextlib.contextmanager
     def shuffling_critic_steps(self) -> Iterator[None]:
-        """Give the critic single steps, shuffled as in SB3. It learns much more slowly from a few stretches of time.
+        """Give the critic single steps, shuffled as in SB3, because it learns much more slowly from a few contiguous blocks.
 
-        A minibatch's ``returns`` and ``old_values`` then match the values from ``evaluate_actions``, and nothing else.
+        A minibatch's ``returns`` and ``old_values`` then line up only with the values from ``evaluate_actions``, and not with
+        its other fields.
         """
         before, self.shuffle_critic_steps = self.shuffle_critic_steps, True
         try:
@@ -149,7 +150,7 @@ class CoherentRolloutBuffer(RolloutBuffer):
 
     @th.no_grad()
     def evaluate_log_probs(self, policy: ActorCriticPolicy) -> None:
-        """Take ``log_probs`` from a policy, for which they are more than the Gaussian's, as with squashed actions."""
+        """Recompute ``log_probs`` with the policy, for when they differ from the Gaussian's, as with squashed actions."""
         for chosen in np.arange(len(self._layout[0])).reshape(-1, self.n_envs):
             times, envs, real = self._layout[:, chosen]
             samples = self._get_blocks(chosen)
@@ -172,7 +173,7 @@ class CoherentRolloutBuffer(RolloutBuffer):
         moments = (
             th.tensor([self.advantages.mean(), self.advantages.std(ddof=1)], device=self.device) if n_batches > 1 else None
         )
-        # Evenly, so that no gradient step rests on a few blocks that were left over.
+        # Split the blocks evenly, so that no gradient step is based on only a few leftover blocks.
         for chosen in np.array_split(order, n_batches) if n_batches > 1 else [order]:
             samples = self._get_blocks(chosen)
             if moments is not None:
@@ -188,7 +189,7 @@ class CoherentRolloutBuffer(RolloutBuffer):
 
     def _get_steps(self, times: np.ndarray, envs: np.ndarray) -> tuple[Any, Blocks]:
         """Return SB3's samples, and their history as single steps."""
-        # SB3 indexes its flattened arrays with one array. A pair does the same for ours.
+        # SB3 indexes its flattened arrays with one index array. Ours are not flattened, so they take a pair of arrays.
         samples = self._get_samples((times, envs))  # type: ignore[arg-type]
         if not isinstance(self.action_space, spaces.Box):
             return samples, Blocks(len(times), self.gaussian_actions[times, envs])

@@ -1,4 +1,4 @@
-"""The weight chains that act: one kind for training, and one for ``predict``."""
+"""The noise processes that perturb the last layer's weights: one kind for training, and one for ``predict``."""
 
 from typing import Any
 
@@ -8,22 +8,24 @@ import torch as th
 from sb3_coherent_lktd.common.boldness import Boldness, bold_betas
 from sb3_coherent_lktd.core import chain
 
-#: With no signal in the rewards, a calm episode's advantages are only noise. Its policy gradient is far larger than a bold
-#: episode's, and would drown the first rewards, so calm episodes are rare until then.
+#: The maximum number of consecutive bold episodes. While the rewards carry no signal, a calm episode's advantages are pure
+#: noise. Its policy gradient is far larger than a bold episode's and would swamp the first rewards, so calm episodes are kept
+#: rare until there is a signal.
 MOST_BOLD_IN_A_ROW = 7
 
 
 class TrainingChain:
-    """One chain for each environment, with a random stream that nothing else draws from.
+    """The noise process (``chain`` in identifiers) of each training environment, with a private random generator.
 
-    It is :mod:`..core.chain` in NumPy. The actions go there anyway, and on arrays this small it is several times as fast.
+    This is :mod:`..core.chain` in NumPy. The actions are converted to NumPy anyway, and on arrays this small NumPy is several
+    times as fast as torch.
 
-    :param seed: ``None`` takes one from torch's global generator.
+    :param seed: ``None`` draws a seed from torch's global generator.
     """
 
     def __init__(self, n_envs: int, seed: int | None) -> None:
         seed = int(th.randint(2**62, ())) if seed is None else seed
-        # Hashed with a tag, because the environments' streams start from this seed too.
+        # Mix a tag into the seed, because the environments' random generators start from the same seed.
         self.generator = np.random.Generator(np.random.SFC64([seed, *b"chain"]))
         self.boldness = Boldness(n_envs, MOST_BOLD_IN_A_ROW)
         self.noise: np.ndarray | None = None
@@ -31,12 +33,12 @@ class TrainingChain:
     def step(
         self, features: np.ndarray, weight_std: np.ndarray, action_std: np.ndarray, beta: float, restart: np.ndarray
     ) -> np.ndarray:
-        """Advance the chains (eq. 14), and draw each action's distance from its mean (eq. 4).
+        """Advance the noise processes (eq. 14), and sample each action's offset from its mean (eq. 4).
 
         :param features: (envs, features)
         :param weight_std: (actions, size) or (envs, actions, size)
-        :param beta: That of the calm episodes.
-        :param restart: (envs,), true where a new chain starts. At the first step they all must.
+        :param beta: The ``beta`` of calm episodes.
+        :param restart: (envs,), true where the noise process restarts. It must be true everywhere at the first step.
         :return: (envs, actions)
         """
         n_actions, size = weight_std.shape[-2:]
@@ -57,7 +59,7 @@ def weight_variance(features: np.ndarray, weight_std: np.ndarray) -> np.ndarray:
 def advance_state(
     state: tuple[np.ndarray, ...] | None, episode_start: np.ndarray | None, beta: float, n_envs: int, weight_std: th.Tensor
 ) -> th.Tensor:
-    """Advance the chains whose state the caller of ``predict`` keeps, as for a recurrent policy.
+    """Advance the noise processes of ``predict``, whose state the caller keeps as it would for a recurrent policy.
 
     :return: (envs, actions, size), the weight noise for this step.
     """

@@ -1,4 +1,4 @@
-"""Coherent acting inside SB3's own ``collect_rollouts``, or a user's."""
+"""Add coherent noise to the actions inside SB3's own ``collect_rollouts``, or inside a user's override of it."""
 
 import functools
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from sb3_coherent_lktd.coherent.overrides import overridden, refuse_overrides
 from sb3_coherent_lktd.common.boldness import bold_betas
 from sb3_coherent_lktd.core.filter import Message
 
-#: The weight noise of a bold episode over that of a calm one
+#: The ratio of a bold episode's weight noise to a calm episode's
 BOLD_SCALE = 2.5
 
 
@@ -32,14 +32,14 @@ class _Step(NamedTuple):
 
 
 class RolloutCollector(BaseCallback):
-    """Acts with the training chain for one rollout, and filters the rollout when it is complete.
+    """Supplies the exploration noise for one rollout, and runs the Kalman filter over the rollout when it is complete.
 
-    It stands between the loop and the user's callback. That lets it finish the buffer before the callback sees it,
-    and offer the chain to the policy only once the callback has run, so that an evaluation draws nothing from it.
+    It wraps the user's callback. That lets it finish the buffer before the callback sees it. It also connects the noise
+    process to the policy only after the callback has run, so that an evaluation does not advance the process.
 
     :param callback: The user's callback, already initialised.
     :param edges: Where the blocks start.
-    :param message: The message that the last rollout left. ``None`` starts new chains.
+    :param message: The forward message at the end of the last rollout. ``None`` restarts the noise processes.
     """
 
     model: Any
@@ -51,7 +51,7 @@ class RolloutCollector(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         self.callback.on_rollout_start()
-        # The filter needs these to hold for the whole rollout.
+        # The filter requires the weight noise's size and beta to be constant for the whole rollout.
         self._weight_std, self._beta = np.exp(self.model.policy.weight_log_std.numpy(force=True)), self.model.policy.beta
         self._offer()
 
@@ -66,7 +66,7 @@ class RolloutCollector(BaseCallback):
         restart, bold = chain.boldness.restarts(self.model._last_episode_starts), chain.boldness.bold.copy()
         if self.message is None and not self._steps:
             restart[:] = True
-        # With no hidden layer the features share their memory with an observation that the environment may reuse.
+        # Copy the features. With no hidden layer they share memory with an observation that the environment may reuse.
         features, mean = normal.features.numpy(force=True).copy(), normal.loc.numpy(force=True)
         weight_std, action_std = self._weight_std, np.exp(normal.log_std.numpy(force=True))
         if np.count_nonzero(bold):

@@ -72,7 +72,7 @@ def _from_off_policy(cls: Any, plain: Any, changes: dict[str, Any]) -> Any:
         changes["policy_kwargs"] = {"clip_mean": plain.actor.clip_mean} | (changes.get("policy_kwargs") or {})
     model = _convert(cls, plain, [*sac_policies.SDE_DEFAULTS, "clip_mean"], changes)
     if plain.replay_buffer.size() and not changes.keys() & _BUFFER_ARGUMENTS:
-        with tempfile.TemporaryDirectory() as folder:  # Loading knows about HER and about other numbers of environments.
+        with tempfile.TemporaryDirectory() as folder:  # Loading handles HER and a different number of environments.
             plain.save_replay_buffer(path := Path(folder, "buffer.pkl"))
             try:
                 model.load_replay_buffer(path)
@@ -92,7 +92,7 @@ def _to_off_policy(model: Any, changes: dict[str, Any]) -> BaseAlgorithm:
     if changes["use_sde"]:
         changes["policy_kwargs"] = {"clip_mean": actor.clip_mean} | (changes.get("policy_kwargs") or {})
     plain = _convert(model.plain_class, model, [*POLICY_ARGUMENTS], changes)
-    if not plain.use_sde:  # Its noise starts as the part of ours that is the same in every state.
+    if not plain.use_sde:  # Initialise its noise to the state-independent part of the coherent noise.
         plain.actor.log_std.weight.zero_()
         plain.actor.log_std.bias.copy_(th.logaddexp(2 * actor.log_std, 2 * actor.weight_log_std[:, -1]) / 2)
     return plain
@@ -106,8 +106,8 @@ def _sets_action_noise(changes: dict[str, Any]) -> bool:
 def _arguments(cls: type[Model], source: Any, dropped: list[str], changes: dict[str, Any]) -> dict[str, Any]:
     """Return the constructor arguments of a ``cls`` with the settings of ``source``.
 
-    :param dropped: The keys of the source's ``policy_kwargs`` to leave behind.
-    :param changes: Arguments that take the place of the source's. Their ``policy_kwargs`` are merged with its.
+    :param dropped: The keys of the source's ``policy_kwargs`` to leave out.
+    :param changes: Arguments that override the source's. Their ``policy_kwargs`` are merged with the source's.
     """
     arguments = {name: getattr(source, name) for name in inspect.signature(cls).parameters if hasattr(source, name)}
     arguments["stats_window_size"] = source._stats_window_size
@@ -127,7 +127,7 @@ def _arguments(cls: type[Model], source: Any, dropped: list[str], changes: dict[
 
 
 def _off_policy_arguments(source: OffPolicyAlgorithm) -> dict[str, Any]:
-    """Undo what SB3 has made of the user's arguments, and share nothing with the source."""
+    """Recover the buffer and noise arguments as the user gave them, as copies that share nothing with the source."""
     buffer_class, buffer_kwargs = source.replay_buffer_class, dict(source.replay_buffer_kwargs)
     if buffer_class in (ReplayBuffer, DictReplayBuffer) or (buffer_class is NStepReplayBuffer and source.n_steps > 1):
         buffer_class = None
@@ -137,7 +137,7 @@ def _off_policy_arguments(source: OffPolicyAlgorithm) -> dict[str, Any]:
 
 
 def _convert(cls: type[Model], source: Any, dropped: list[str], changes: dict[str, Any]) -> Model:
-    """Build a ``cls`` with the settings of ``source``, and all of its weights but the noise. Nothing is seeded."""
+    """Build a ``cls`` with the settings of ``source``, and all of its weights except the noise's. It seeds no generator."""
     if source.policy.squash_output and not isinstance(source, OffPolicyAlgorithm):
         raise ValueError("A model with `squash_output=True` cannot be converted: SB3 has that with gSDE only.")
     if any(first_choices(source.action_space)):

@@ -1,7 +1,7 @@
 """SB3's action distributions, with the last layer's noise added to whatever mean they are given.
 
-Every one is a Gaussian underneath. Its sample comes from a chain when one is on offer, and its log-probability is
-eq. 19 when the actions bring their history. Otherwise both are those of the chain's stationary marginal, eq. 8.
+Each one is built on a Gaussian. Its sample comes from the noise process if ``draw`` is set, and its log-probability is eq. 19
+if the actions carry their history. Otherwise both come from the process's stationary marginal, eq. 8.
 """
 
 import functools
@@ -20,16 +20,16 @@ from sb3_coherent_lktd.coherent.blocks import history_of
 from sb3_coherent_lktd.coherent.overrides import UnsupportedOverrideError
 from sb3_coherent_lktd.core import chain, choice
 
-#: Masks lower a logit by as much as infinity. Below this, float32 would round the noise away.
+#: Logits are clamped to this, since an action mask may lower one without limit. Below it, float32 rounds the noise away.
 LOWEST_LOGIT = -1e4
 
 
 class CoherentNormal(Normal):
-    """The Gaussian action.
+    """The Gaussian over actions, whose variance combines the weight noise and the independent action noise.
 
     :param loc: (batch, actions), the mean.
     :param log_std: (actions,) or (batch, actions), the independent noise.
-    :param source: The SB3 distribution, which knows the last layer.
+    :param source: The SB3 distribution, which holds the last layer's input features and the size of its weight noise.
     """
 
     def __init__(self, loc: Tensor, log_std: Tensor, source: "CoherentDistribution") -> None:
@@ -37,7 +37,7 @@ class CoherentNormal(Normal):
         self.features, self.weight_log_std = source.features, source.weight_log_std
         self.has_acted = False
         self._entropy: Tensor | None = None
-        # Validation branches on the data, which ONNX cannot follow. The algorithms say what was not finite.
+        # Validation branches on the data, which ONNX export cannot trace. The algorithms check for non-finite values instead.
         th.distributions.Distribution.__init__(self, loc.shape, validate_args=False)
 
     @property
@@ -63,7 +63,7 @@ class CoherentNormal(Normal):
         return self.rsample(sample_shape).detach()
 
     def log_prob(self, value: Tensor) -> Tensor:
-        if self.has_acted:  # The whole rollout is filtered when it ends.
+        if self.has_acted:  # Return a placeholder. The real values are computed when the rollout ends.
             return th.full_like(self.loc, math.nan)
         if blocks := history_of(value):
             value = value.as_subclass(Tensor)
@@ -73,16 +73,16 @@ class CoherentNormal(Normal):
         return log_prob
 
     def entropy(self) -> Tensor:
-        """It is that of eq. 19 once ``log_prob`` has seen actions with a history."""
+        """Return the entropy of eq. 19 if ``log_prob`` has been called on actions with a history, and otherwise of eq. 8."""
         return super().entropy() if self._entropy is None else self._entropy
 
 
 class _Discrete(CoherentNormal):
-    """A Gaussian that stands for discrete actions. ``mean``, ``stddev`` and ``sample`` remain its own."""
+    """A Gaussian from which discrete actions are derived. ``mean``, ``stddev`` and ``sample`` refer to the Gaussian."""
 
     @property
     def logits(self) -> Tensor:
-        """The mean, which a mask may write to. Its softmax is only near ``probs``."""
+        """The Gaussian's mean, which an action mask may overwrite. Its softmax only approximates ``probs``."""
         return self.loc
 
     @logits.setter
@@ -94,7 +94,7 @@ class _Discrete(CoherentNormal):
         return super().rsample(sample_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """Return the log-chance of actions. In a rollout, it is the density of the Gaussians behind them."""
+        """Return the log-probability of discrete actions. For a rollout's actions, return that of their Gaussian samples."""
         self.loc, blocks = self.loc.clamp(min=LOWEST_LOGIT), history_of(value)
         if blocks is None and not self.has_acted:
             return self._log_chance(value)
@@ -131,7 +131,7 @@ class SignNormal(_Discrete):
 
 
 class ArgmaxNormal(_Discrete):
-    """Each choice is the argmax of a group of entries. It can be indexed by group, as SB3's list of categoricals can."""
+    """Each discrete action is the argmax of a group of entries. Indexing gives a group's ``Categorical``, as in SB3."""
 
     @property
     def probs(self) -> Tensor:
@@ -151,7 +151,7 @@ class ArgmaxNormal(_Discrete):
         return by_entry.sum(1)
 
     def _log_chance(self, value: Tensor) -> Tensor:
-        if value.shape == self.loc.shape:  # a Gaussian action
+        if value.shape == self.loc.shape:  # The value is a Gaussian sample, and not a discrete action.
             return Normal.log_prob(self, value)
         starts = first_choices(self.source.action_space)
         groups = zip(self._groups(), value.long().reshape(-1, len(starts)).unbind(1), starts, strict=True)
@@ -173,13 +173,13 @@ def _choice_divergence(first: ArgmaxNormal, second: ArgmaxNormal) -> Tensor:
 
 
 class CoherentDistribution(stock.Distribution):
-    """What all of them share. The policy fills in the last layer, and each thread has a copy of its own."""
+    """The base of the coherent distributions. The policy sets the last layer's attributes, and each thread has a copy."""
 
     action_space: spaces.Space
     features: Tensor | None = None
     weight_log_std: Any = None
     log_std: Any = None
-    #: Draws the next sample from the training chain. It is used once, and the collector sets it again at each step.
+    #: Draws the next sample from the training noise process. It is cleared on use, and the collector sets it at each step.
     draw: Callable[[CoherentNormal], Tensor] | None = None
 
     @property
@@ -188,7 +188,7 @@ class CoherentDistribution(stock.Distribution):
 
     @distribution.setter
     def distribution(self, given: Any) -> None:
-        """A user's code may build one of torch's own. It gets the last layer's noise too."""
+        """Convert a plain torch distribution that user code assigns, so that it also gets the last layer's noise."""
         if type(given) is Normal:
             given = CoherentNormal(given.loc, given.scale.log(), self)
         elif type(given) is Bernoulli:
@@ -200,13 +200,13 @@ class CoherentDistribution(stock.Distribution):
         self._distribution = given
 
     def blank(self) -> "CoherentDistribution":
-        """Return a copy that holds nothing of any batch."""
+        """Return a copy without the state of the last batch."""
         blank = object.__new__(type(self))
         vars(blank).update(vars(self), features=None, draw=None, _distribution=None)
         return blank
 
     def __reduce__(self) -> tuple:
-        """The coherent form of a user's class has no name to be found by."""
+        """Pickle by the original class, because the class generated for a user's distribution cannot be imported by name."""
         return _new_distribution, (vars(type(self)).get("made_from", type(self)),), vars(self)
 
 
@@ -270,7 +270,7 @@ COHERENT_FORMS: dict[type, type[CoherentDistribution]] = {
 
 @functools.cache
 def coherent_class(cls: type) -> type[CoherentDistribution]:
-    """Return the coherent form of a distribution's class. A user's subclass comes first in it, so its overrides hold."""
+    """Return the coherent form of a distribution class. A user's subclass is its first base, so overrides still apply."""
     if issubclass(cls, CoherentDistribution):
         return cls
     for parent, coherent in COHERENT_FORMS.items():

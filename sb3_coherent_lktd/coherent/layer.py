@@ -36,7 +36,7 @@ class _PerThread(threading.local):
         self.takes_shortcut = False
 
     def __reduce__(self) -> tuple[type, tuple]:
-        """A copy of a policy takes no part in what the original is doing."""
+        """Give a copied or unpickled policy fresh per-thread state."""
         return _PerThread, ()
 
 
@@ -45,7 +45,7 @@ class CoherentLayer(BasePolicy):
 
     log_std: Tensor  # (actions,)
     weight_log_std: Tensor  # (actions, features + 1), bias last
-    #: The methods whose overrides could bypass the noise
+    #: The methods that could bypass the noise if a user overrides them
     acting_methods: ClassVar[tuple[str, ...]]
     #: The advice in the error for such an override
     remedy: ClassVar[str]
@@ -57,13 +57,13 @@ class CoherentLayer(BasePolicy):
     learn_noise_features = View("noise_settings")
 
     def _take_settings(self, kwargs: dict[str, Any], **defaults: Any) -> None:
-        """Move the coherent arguments out of a constructor's. This comes before the parent's constructor."""
+        """Pop the coherent arguments from a constructor's ``kwargs``. Call this before the parent's constructor."""
         self._thread = _PerThread()
         self.noise_settings = NoiseSettings(**{name: kwargs.pop(name, None) for name in POLICY_ARGUMENTS})
         self.noise_settings.fill(defaults)
 
     def reset_noise(self, *args: Any, **kwargs: Any) -> None:
-        """Do nothing, for scripts that were written for gSDE. The chain moves at every step by itself."""
+        """Do nothing. This exists for scripts written for gSDE, but the noise process advances by itself at every step."""
 
     @property
     def beta(self) -> float:
@@ -91,7 +91,7 @@ class CoherentLayer(BasePolicy):
 
     @property
     def action_dist(self) -> Any:
-        """SB3's distribution holds the last batch, so each thread has its own. Any that is assigned becomes coherent."""
+        """This thread's distribution, since SB3's stores the last batch. Assigning one converts it to its coherent form."""
         if self._thread.action_dist is None:
             self._thread.action_dist = self._action_dist.blank()
         return self._thread.action_dist
@@ -114,14 +114,14 @@ class CoherentLayer(BasePolicy):
         return super()._get_constructor_parameters() | self.settings() | more
 
     def share(self, settings: NoiseSettings) -> None:
-        """Take an algorithm's settings from now on. What they leave open keeps the value that it has here."""
+        """Use an algorithm's settings object from now on. Its fields that are ``None`` take this layer's current values."""
         if settings is not self.noise_settings:
             self.is_adopted = True
             settings.fill({name: getattr(self.noise_settings, name) for name in POLICY_ARGUMENTS})
             self.noise_settings = settings
 
     def adopt(self, settings: NoiseSettings) -> None:
-        """Share the settings of the algorithm that has just built this, and start with the noise that they ask for."""
+        """Share the settings of the algorithm that has just built this layer, and initialise the noise from them."""
         own, learn = self.noise_settings, settings.learn_action_std
         self.share(settings)
         is_new = (own.weight_std_init, own.action_std_init) != (settings.weight_std_init, settings.action_std_init)
@@ -131,7 +131,7 @@ class CoherentLayer(BasePolicy):
             self.learn_action_std = learn
 
     def count_features(self) -> int:
-        """Return how many enter the last layer."""
+        """Return the number of input features of the last layer."""
         return self.weight_log_std.shape[1] - 1
 
     def reset_stds(self) -> None:
@@ -147,7 +147,7 @@ class CoherentLayer(BasePolicy):
 
     @contextlib.contextmanager
     def acting(self, draw: Draw) -> Iterator[None]:
-        """Let a chain give the noise of this thread's next sample, which otherwise comes from the marginal."""
+        """Take the noise of this thread's next sample from ``draw``, instead of from the stationary marginal."""
         before, self._thread.is_acting = self._thread.is_acting, True
         try:
             with self._offering(draw):
@@ -157,7 +157,7 @@ class CoherentLayer(BasePolicy):
 
     @contextlib.contextmanager
     def noting_means(self) -> Iterator[list[Tensor]]:
-        """Act with no noise, and list the means that it would have been added to."""
+        """Act without noise, and yield a list that collects the means that the noise would have been added to."""
         means = []
 
         def draw(mean: Tensor, *_: Tensor) -> Tensor:
@@ -169,10 +169,10 @@ class CoherentLayer(BasePolicy):
 
 
 class CoherentPolicy(BasePolicy):
-    """What every coherent policy adds to the stock one, which comes after it in a class's bases."""
+    """A mixin with what every coherent policy adds to the stock one. List it before the stock policy in a class's bases."""
 
     default_features_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
-    #: The algorithms that explore with it
+    #: The names of the algorithms that train this policy, for warnings and errors
     trained_by: ClassVar[str]
     acting_methods: ClassVar[tuple[str, ...]] = ("predict", "_predict", "forward", "make_actor")
 
@@ -200,7 +200,7 @@ class CoherentPolicy(BasePolicy):
         super().set_training_mode(mode)
 
     def _meet_stock_algorithm(self) -> None:
-        """SB3 tells a policy nothing of its algorithm, so another one shows only when it starts to train."""
+        """Warn that a stock algorithm is training this policy. SB3 gives a policy no earlier way to detect that."""
         warnings.warn(
             f"A stock algorithm gives this coherent policy no lasting noise, so `beta` has no effect. "
             f"Coherent exploration needs {self.trained_by}.",
@@ -208,7 +208,7 @@ class CoherentPolicy(BasePolicy):
         )
 
     def find_fault(self, observations: Any) -> str | None:
-        """Say why the noise does not reach the actions, if it does not."""
+        """Return the reason why the noise does not reach the actions, or ``None`` if it does."""
         with self.layer.noting_means() as means:
             self.predict(observations)
         return None if means else "the action does not get the last layer's noise"
@@ -220,14 +220,14 @@ class CoherentPolicy(BasePolicy):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Return an action and the state of its noise. Training's own chain is left alone.
+        """Return an action and the state of its noise process. This does not affect the noise process used for training.
 
-        :param state: What the last call returned, to keep the noise coherent. ``None`` starts a new chain.
-        :param episode_start: (envs,), true where an episode starts, and with it a new chain.
+        :param state: What the last call returned, to keep the noise temporally correlated. ``None`` restarts the process.
+        :param episode_start: (envs,), true where an episode starts, which restarts the noise process.
         :param deterministic: Whether to act with no noise. ``state`` then comes back unchanged.
         """
         predict = functools.partial(super().predict, observation, state, episode_start, deterministic)
-        if deterministic or self.layer.is_acting:  # The algorithm may be acting with its own chain.
+        if deterministic or self.layer.is_acting:  # The algorithm may already be supplying its own noise.
             return predict()
 
         def draw(mean: Tensor, features: Tensor, weight_std: Tensor, action_std: Tensor) -> Tensor:

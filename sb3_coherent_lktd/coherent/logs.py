@@ -1,4 +1,4 @@
-"""Statistics that show what the exploration is doing."""
+"""Metrics that describe the exploration noise."""
 
 from collections import defaultdict
 
@@ -10,7 +10,7 @@ from stable_baselines3.common.logger import Logger
 class ExplorationLog:
     """Running statistics of the actions taken since the last :meth:`clear`.
 
-    A2C's rollouts are too short to give an autocorrelation each, so sums are kept across rollouts.
+    A2C's rollouts are too short to estimate an autocorrelation from, so the sums accumulate across rollouts.
     """
 
     def __init__(self, action_space: spaces.Space) -> None:
@@ -36,7 +36,7 @@ class ExplorationLog:
         """Add consecutive steps.
 
         :param actions: (steps, envs, actions), not yet clipped.
-        :param noise: (steps, envs, actions), the Gaussian's distance from its mean.
+        :param noise: (steps, envs, actions), the Gaussian sample's offset from its mean.
         :param coherent_variance: (steps, envs, actions), the variance that comes from the weights.
         :param action_variance: (actions,) or (steps, envs, actions), the independent variance.
         :param episode_starts: (steps, envs). A pair of steps counts only within an episode.
@@ -47,7 +47,7 @@ class ExplorationLog:
         self._sums["share"] += float((coherent_variance / variance).sum())
         self._sums["bold"] += np.count_nonzero(bold) * noise.shape[2]
 
-        # Each step's standardized noise and its action, after those of the step before these
+        # `steps` holds each step's standardized noise and action. Row 0 is the last step of the previous call.
         steps = np.empty((len(noise) + 1, noise.shape[1], 2, noise.shape[2]))
         steps[1:, :, 0], steps[1:, :, 1], paired = noise / np.sqrt(variance), self._within_range(actions), ~episode_starts
         if self._last_step is None or self._last_step.shape != steps.shape[1:]:
@@ -74,7 +74,7 @@ class ExplorationLog:
             logger.record("rollout/continuity_cost", self._sums["change"] / self._sums["pairs"])
 
     def _within_range(self, actions: np.ndarray) -> np.ndarray:
-        """Express the actions that a Box environment received in units of its range."""
+        """Clip Box actions as the environment received them, and divide by the width of the action range."""
         if self._range is None:
             return actions
         low, high, width = self._range

@@ -19,14 +19,14 @@ from sb3_coherent_lktd.coherent.overrides import enclose, is_stock
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.off_policy import CheckedOffPolicyAlgorithm
 
-#: The least standard deviation, before tanh, of a bold episode's noise. Training may have left next to none.
+#: The minimum standard deviation, before tanh, of a bold episode's noise. Training may have shrunk the noise to almost 0.
 BOLD_STD = 1.0
 
 
 class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
-    """Acts with the drifting last layer. The parent's ``train`` runs unchanged, on the actor's marginal.
+    """Acts with the noise process on the last layer. The parent's ``train`` runs unchanged, on the actor's marginal.
 
-    It comes before the SB3 algorithm in a class's bases.
+    List it before the SB3 algorithm in a class's bases.
     """
 
     _noise_optimizer: ClassVar[str | None] = "actor.optimizer"
@@ -34,8 +34,8 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
     actor: Any
     critic: Any
 
-    #: The observations that the last step led to, and where that step ended an episode.
-    #: The chains go on only if the next action is for those observations, which it is not after a reset.
+    #: The observations that the last step led to, and its ``dones``. The noise processes continue only if the next action is
+    #: for those same observations, so they restart after a reset.
     _last_step: tuple[Any, np.ndarray] | None = None
     _chain_acted = False
     _is_storing = False
@@ -43,7 +43,7 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        """Every environment passes through here, and before SB3's assertion about its action space."""
+        """Wrap as in SB3, and refuse a non-Box action space. Every environment passes here before SB3's own assertion."""
         env = CheckedOffPolicyAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         if not isinstance(env.action_space, spaces.Box):
             checks.refuse("action_space", env.action_space, "a Box. CoherentPPO and CoherentA2C take the others")
@@ -75,7 +75,7 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
         return self._act(super()._sample_action, 0 if self.use_sde_at_warmup else learning_starts, action_noise, n_envs)
 
     def _act(self, choose: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Let the chain give the noise while a method chooses the environments' actions."""
+        """Call ``choose`` to select the environments' actions, with the noise process supplying their noise."""
         layer, boldness = self.policy.layer, self._chain.boldness
         if layer.is_acting:
             return choose(*args, **kwargs)
@@ -106,11 +106,11 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
         return actions, buffer_actions
 
     def _bold_scale(self, calm_std: np.ndarray) -> np.ndarray:
-        """Return a bold episode's factor on the weight noise, given the standard deviation that it causes in a calm one."""
+        """Return the factor on a bold episode's weight noise, given the standard deviation that it causes when calm."""
         return np.maximum(BOLD_STD / calm_std, 1)
 
     def _adapt_noise(self, mean: np.ndarray, calm_variance: np.ndarray) -> None:
-        """Take each step's Gaussians, in an algorithm whose loss does not set the noise's size."""
+        """Adapt the noise's size to each step's mean and variance. Override this if the algorithm's loss does not train it."""
 
     def _store_transition(
         self,
@@ -124,7 +124,10 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
         self._store(super()._store_transition, replay_buffer, buffer_action, new_obs, reward, dones, infos)
 
     def _store(self, store: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Follow the episodes while a method stores a step. The outermost call has the arguments of SB3's loop."""
+        """Call ``store``, and record the step for the choice of bold episodes.
+
+        An override may nest these calls. Only the outermost is recorded, since it has the arguments from SB3's loop.
+        """
         was_storing, self._is_storing = self._is_storing, True
         try:
             store(*args, **kwargs)
@@ -145,7 +148,7 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
 
     @contextlib.contextmanager
     def _sparing_critic_gradients(self) -> Iterator[None]:
-        """The actor's loss passes through the critics, and SB3 computes their weights' gradients only to discard them."""
+        """Freeze the critics' weights during the actor's update. SB3 would compute their gradients only to discard them."""
         critic, actor = self.critic.optimizer, self.actor.optimizer
         own = {item for group in actor.param_groups for item in group["params"]}
         weights = [item for group in critic.param_groups for item in group["params"] if item.requires_grad and item not in own]
@@ -155,7 +158,7 @@ class CoherentOffPolicyAlgorithm(CoherentAlgorithm, CheckedOffPolicyAlgorithm):
                 weight.requires_grad = required
 
         if not any(item.requires_grad for item in actor.param_groups[0]["params"]):
-            weights.clear()  # With a frozen actor, its loss would be left with no gradient at all.
+            weights.clear()  # If the actor is frozen too, its loss would have no gradient, and `backward` would raise.
         try:
             with (
                 critic.register_step_post_hook(lambda *_: require(not self._actor_steps_next())),

@@ -30,15 +30,16 @@ from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.settings import View
 from sb3_coherent_lktd.core.filter import Message
 
-#: With this many blocks in a minibatch, single steps for the critic are not worth a second pass through a shared network.
+#: If a minibatch has at least this many blocks and the features extractor is shared, the critic trains on those blocks. Giving
+#: it shuffled single steps would not be worth a second pass through the extractor.
 MANY_BLOCKS = 8
 
 
 class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
-    """Coherent exploration for an on-policy algorithm. It comes before that algorithm in a class's bases.
+    """Coherent exploration for an on-policy algorithm. List it before that algorithm in a class's bases.
 
-    The parent's loops run unchanged: ``collect_rollouts`` behind a :class:`RolloutCollector`,
-    and ``train`` on a buffer that hands out whole blocks.
+    The parent's loops run unchanged. ``collect_rollouts`` gets a :class:`RolloutCollector` as its callback, and ``train`` gets
+    a buffer that yields whole blocks.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -80,7 +81,8 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
         return block_edges(self.rollout_buffer.buffer_size, self.sequence_length, getattr(self, "batch_size", None))
 
     def _check_storage(self, n_envs: int) -> None:
-        # One message for each block and one for the next rollout, in float64 so that the fallback cannot fail mid-run.
+        # Count one message for each block and one for the next rollout. Assume float64, so that falling back to it cannot
+        # exceed the limit in the middle of a run.
         n_messages, size = len(self._block_edges()) * n_envs, self.policy.weight_log_std.shape[1]
         checks.check_storage(
             f"The {n_messages} forward messages of a rollout",
@@ -111,7 +113,7 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
         """Run a collection loop with a :class:`RolloutCollector` as its callback."""
         if self._is_collecting:
             return loop(env, callback, rollout_buffer, *args, **kwargs)
-        # A rollout that stops early moves the chains on but not the message, so the next one has to start afresh.
+        # A rollout that stops early advances the noise processes but not the message, so the next one has to restart them.
         collector = RolloutCollector(callback, rollout_buffer, self._block_edges(), self._message)
         collector.init_callback(self)
         self._message, self._is_collecting = None, True
@@ -127,13 +129,13 @@ class CoherentOnPolicyAlgorithm(CoherentAlgorithm, OnPolicyAlgorithm):
         return complete
 
     def train(self) -> None:
-        # A value loss can overflow while its gradient, once clipped, does not.
+        # Check the value loss here, because it can overflow while its clipped gradient stays finite.
         errors = (self.rollout_buffer.returns - self.rollout_buffer.values).ravel()
         with np.errstate(over="ignore"):
             checks.check_finite("value loss", float(errors @ errors))
         self._guard_optimizers()
         train = super().train
-        # A user's loop or buffer may pair a minibatch's returns with its observations.
+        # Shuffle the critic's steps only in stock code. A user's loop or buffer may pair the returns with the observations.
         shuffles = is_stock(train) and is_stock(type(self.rollout_buffer).get) and self._critic_needs_single_steps()
         with self.policy.running(), self.rollout_buffer.shuffling_critic_steps() if shuffles else contextlib.nullcontext():
             train()

@@ -1,4 +1,4 @@
-"""The optimizer of a coherent layer: its groups, its guard, and its state in a saved model."""
+"""The optimizer of a coherent layer: its parameter groups, its check for non-finite gradients, and its saved state."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ from sb3_coherent_lktd.common import checks
 
 State = dict[str, Any]
 
-#: A state does not name its optimizer's class, but these options tell torch's apart.
+#: A state dict does not name its optimizer's class, but the presence of these options distinguishes torch's optimizers.
 _TELLING_KEYS = {"betas", "alpha", "momentum", "eps"}
 
 
 def make_optimizer(policy: BaseModel, actor: nn.Module, learning_rate: float) -> th.optim.Optimizer:
-    """The standard deviations are the last group, which the algorithms give its own learning rate."""
+    """Build the actor's optimizer. The standard deviations form the last group, so they can have their own learning rate."""
     noise = [actor.log_std, actor.weight_log_std]
     rest = [parameter for parameter in actor.parameters() if not any(parameter is std for std in noise)]
     arguments = {"lr": learning_rate, **policy.optimizer_kwargs}
@@ -29,7 +29,7 @@ def make_optimizer(policy: BaseModel, actor: nn.Module, learning_rate: float) ->
 
 
 def speed_up(optimizer: th.optim.Optimizer) -> None:
-    """Take the same steps with fewer calls, unless the user has chosen one of torch's implementations."""
+    """Switch to torch's fused or foreach implementation, which takes the same steps faster, unless the user chose one."""
     for group in optimizer.param_groups:
         if group.get("foreach", False) is None and group.get("fused") is None and not group.get("differentiable"):
             can_fuse = type(optimizer) in (th.optim.Adam, th.optim.AdamW) and all(map(th.is_floating_point, group["params"]))
@@ -47,7 +47,7 @@ def check_gradients(optimizer: th.optim.Optimizer, *_: Any) -> None:
 
 
 def portable(state: State, stock_size: int) -> State:
-    """Return an optimizer's state in a form that the stock class loads as a fresh one. Ours finds the whole inside.
+    """Wrap an optimizer's state so that the stock class loads it as a fresh one. The real state is under ``"coherent"``.
 
     :param stock_size: The number of parameters in the stock class's one group.
     """
@@ -59,7 +59,7 @@ def _unwrapped(_: th.optim.Optimizer, state: State) -> State:
 
 
 def fitted(saved: State, optimizer: th.optim.Optimizer, module: nn.Module) -> State | None:
-    """Return a saved state in the form of an optimizer's own, or ``None`` if it is for other parameters or another class."""
+    """Convert a saved state to this optimizer's groups. Return ``None`` if it is for other parameters or another class."""
     saved, own = _unwrapped(optimizer, saved), optimizer.state_dict()
     if (saved["param_groups"][0].keys() ^ own["param_groups"][0].keys()) & _TELLING_KEYS:
         return None
@@ -70,7 +70,7 @@ def fitted(saved: State, optimizer: th.optim.Optimizer, module: nn.Module) -> St
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if sizes != [len(places)] or not places.keys() >= {*parameters}:
         return None
-    # A user's optimizer, with all of the module's parameters in one group
+    # The state comes from a user's optimizer that had all of the module's parameters in one group.
     state = {index: saved["state"][places[each]] for index, each in enumerate(parameters) if places[each] in saved["state"]}
     if any(value.dim() and value.shape != parameters[index].shape for index in state for value in _tensors(state[index])):
         return None

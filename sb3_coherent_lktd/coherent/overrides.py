@@ -1,4 +1,4 @@
-"""How the coherent classes get along with users' subclasses."""
+"""Detect, wrap and validate the methods that users override in their subclasses."""
 
 import copy
 import functools
@@ -16,11 +16,11 @@ _LIBRARIES = ("sb3_coherent_lktd.", "stable_baselines3.", "sb3_contrib.", "torch
 
 
 class UnsupportedOverrideError(ValueError):
-    """A user's code treats one of our parts as the stock class's, from which it differs."""
+    """Raised when user code relies on a behaviour of the stock class that the coherent class does not have."""
 
 
 def is_stock(definition: Any) -> bool:
-    """Say whether a class or a method is SB3's or ours, and not a user's."""
+    """Return whether a class or a method is defined by SB3, sb3-contrib, torch or this package, and not by a user."""
     return definition.__module__.startswith(_LIBRARIES)
 
 
@@ -31,16 +31,16 @@ def overridden(instance: object, names: Iterable[str]) -> list[str]:
 
 
 def enclose(instance: object, name: str, around: Callable[..., Any]) -> None:
-    """Let ``around(method, *args, **kwargs)`` answer the calls of a method, if a user's class defines it.
+    """If a user's class overrides a method, route its calls through ``around(method, *args, **kwargs)``.
 
-    Such a method need not call ``super()``, so an override of ours would not be enough.
+    The user's method might not call ``super()``, so overriding it in our own class would not be enough.
     """
     if overridden(instance, [name]) and name not in vars(instance):
         setattr(instance, name, functools.partial(around, getattr(instance, name)))
 
 
 def refuse_overrides(policy: Any, fault: str) -> NoReturn:
-    """Raise, and name the parts of a user's policy that can be the cause."""
+    """Raise an error that names the overrides in a user's policy that may have caused the fault."""
     parts = {policy: policy.acting_methods, policy.layer: policy.layer.acting_methods}
     if distribution := getattr(policy.layer, "action_dist", None):
         parts[distribution] = ("proba_distribution", "sample", "get_actions", "log_prob", "actions_from_params")
@@ -51,7 +51,7 @@ def refuse_overrides(policy: Any, fault: str) -> NoReturn:
 
 
 def try_out(policy: Any, n_envs: int, trial: Callable[[Any], str | None]) -> None:
-    """Run a user's policy once, with no trace, and refuse it if ``trial(observations)`` finds a fault."""
+    """Run a user's policy once without side effects, and raise if ``trial(observations)`` reports a fault."""
     space, modes = copy.deepcopy(policy.observation_space), {module: module.training for module in policy.modules()}
     space.seed(0)
     batch: Any = create_empty_array(space, n_envs)

@@ -1,4 +1,4 @@
-"""Actor-critic policies whose last layer drifts along a Markov chain."""
+"""Actor-critic policies with temporally correlated noise on the weights of their last layer."""
 
 import contextlib
 import dataclasses
@@ -29,12 +29,13 @@ from sb3_coherent_lktd.common.calls import hooked
 #: gSDE's policy arguments, and the values that leave it off.
 SDE_DEFAULTS = {"use_sde": False, "use_expln": False, "full_std": True}
 
-#: With the weight noise it comes to about 1, which is where the stock classes start.
+#: Together with the default weight noise, this gives a standard deviation of about 1, which is where the stock classes start.
 DEFAULT_ACTION_STD = 0.8
-# The default weight noise, in units of the action noise. The size of the features varies with the task, the network
-# and the stage of training, so a floor under the coherent share has to come from the bias, whose feature is always 1.
+# These set the default weight noise, relative to the action noise. The scale of the features varies with the task, the network
+# and the stage of training. So only the bias, whose feature is always 1, can guarantee that a minimum share of the noise is
+# temporally correlated.
 DEFAULT_BIAS_STD = 0.65
-DEFAULT_WEIGHT_STD = 0.6  # over the square root of the number of features
+DEFAULT_WEIGHT_STD = 0.6  # This is divided by the square root of the number of features.
 
 Evaluation = tuple[Tensor, Tensor, Tensor | None]
 
@@ -42,8 +43,9 @@ Evaluation = tuple[Tensor, Tensor, Tensor | None]
 def resolve_log_std_init(settings: NoiseSettings, log_std_init: Any) -> float:
     """Return the starting ``log_std`` from the two arguments that can set it.
 
-    ``log_std_init`` comes from a config for the stock class, where it is all of the noise. So it leaves room for the
-    default weight noise, or the same config would explore a fifth more than it was tuned to.
+    ``log_std_init`` comes from a config for the stock class, where it sets the total noise. With the default weight noise, the
+    action noise is therefore reduced so that the total stays about the same. Otherwise the config would explore with a fifth
+    more noise than it was tuned for.
     """
     action_std, log_std = settings.action_std_init, checks.optional(checks.finite)("log_std_init", log_std_init)
     if log_std is None:
@@ -58,8 +60,8 @@ def resolve_log_std_init(settings: NoiseSettings, log_std_init: Any) -> float:
 class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy):  # type: ignore[misc]
     """Policy for :class:`CoherentPPO` and :class:`CoherentA2C`.
 
-    It takes the arguments of SB3's ``ActorCriticPolicy``, less those of gSDE, and the first six that the algorithms add.
-    SB3's own methods do the work, and the noise is in the distribution that they end in.
+    It takes the arguments of SB3's ``ActorCriticPolicy``, except those of gSDE, and the first six that the algorithms add.
+    SB3's own methods compute the mean, and the action distribution adds the noise.
     """
 
     trained_by = "CoherentPPO or CoherentA2C"
@@ -99,7 +101,7 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         self.optimizer = make_optimizer(self, self, lr_schedule(1))
 
     def _add_noise(self) -> list[Tensor]:
-        """Return the parameters that were missing. SB3 gives only a Box its ``log_std``."""
+        """Create and return the noise parameters that SB3 has not. It creates ``log_std`` only for a Box action space."""
         added = []
         if not hasattr(self, "log_std"):
             self.log_std = nn.Parameter(th.full((gaussian_size(self.action_space),), self.log_std_init))
@@ -108,7 +110,7 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         return [*added, self.weight_log_std]
 
     def initial_weight_log_std(self) -> Tensor:
-        """Return the starting ``weight_log_std``. By default it follows the present action noise."""
+        """Return the starting ``weight_log_std``. By default the weight noise is proportional to the current action noise."""
         n_features = self.count_features()
         if self.weight_std_init is not None:
             return self.log_std.new_full((len(self.log_std), n_features + 1), math.log(self.weight_std_init))
@@ -160,7 +162,7 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         return None if blocks.was_used else "the log-probability does not come from `action_dist`"
 
     def _note(self, features: Tensor) -> None:
-        """Tell the distribution what enters the last layer."""
+        """Give the distribution the last layer's input features and the noise parameters."""
         if features.shape[-1] + 1 == self.weight_log_std.shape[1]:
             distribution = self.action_dist
             distribution.features = features if self.learn_noise_features else features.detach()
@@ -171,13 +173,13 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         return method(latent_pi, *args, **kwargs)
 
     def _noting_head(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A user's method may call ``action_net`` itself, and pass by ``_get_action_dist_from_latent``."""
+        """Call a user's method with a hook on ``action_net``, since it may bypass ``_get_action_dist_from_latent``."""
         with hooked([self.action_net] if hasattr(self, "action_net") else [], lambda _, inputs, __: self._note(inputs[0])):
             return method(*args, **kwargs)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Take the shortcut for one rollout or update, unless a user's class or modules might do more than SB3's."""
+        """Use the :class:`Shortcut` for one rollout or update, unless a user's class or modules might behave differently."""
         thread = self._thread
         is_stock = type(self) is CoherentActorCriticPolicy and type(self.action_dist) in COHERENT_FORMS.values()
         if is_stock and not (thread.shortcut and thread.shortcut.is_current):
@@ -213,7 +215,7 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         values, actions = shortcut.critic(obs)[1], self._distribution_by(shortcut, obs).sample()
         if actions.shape[1:] != (shape := self.action_space.shape or ()):
             actions = actions.reshape(-1, *shape)
-        # The whole rollout is filtered when it ends.
+        # The log-probabilities are placeholders. The real values are computed when the rollout ends.
         return actions, values, values.new_full(values.shape[:1], math.nan)
 
     def predict_values(self, obs: PyTorchObs) -> Tensor:
@@ -225,7 +227,7 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
     def evaluate_actions(self, obs: PyTorchObs, actions: Tensor) -> Evaluation:
         """Return the values, and the actions' log-probabilities and entropies.
 
-        The rollout buffer's actions bring their history, and get eq. 19. Any others get eq. 8.
+        Actions from the rollout buffer carry their history, and are scored by eq. 19. Any others are scored by eq. 8.
         """
         blocks = history_of(actions)
         if blocks is None and self.training:
@@ -241,7 +243,7 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         return self.predict_values(blocks.critic[0]), distribution.log_prob(actions), distribution.entropy()
 
     def _evaluate(self, method: Callable[..., Evaluation], obs: PyTorchObs, actions: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Call a method that knows one batch only: first for the critic's steps, if it has any, and then for the actor's."""
+        """Call an ``evaluate_actions`` on the critic's steps, if it has its own, for the values, and then on the actor's."""
         blocks = history_of(actions)
         if blocks is None or blocks.critic is None:
             return self._noting_head(method, obs, actions, *args, **kwargs)

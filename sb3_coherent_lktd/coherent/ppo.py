@@ -17,22 +17,22 @@ class CoherentPPO(CoherentOnPolicyAlgorithm, PPO):
     It takes every argument of SB3's ``PPO``, and the keyword-only ones below.
     ``beta=0.01, sequence_length=None, restart_on_update=True, learn_noise_features=True`` is the paper's algorithm.
 
-    :param beta: How fast the last layer's weights drift, in [0, 1]. 0 holds them for a whole episode, and 1 draws them
-        afresh at each step. By default 0.7 with ``adaptive_noise``, and 0.01 without.
-    :param adaptive_noise: Whether an episode whose rewards tell nothing is followed by one with large, lasting noise.
-        By default it is on, unless ``beta`` or ``weight_std_init`` is given.
+    :param beta: How fast the noise on the last layer's weights decorrelates, in [0, 1]. 0 keeps it fixed for a whole episode,
+        and 1 resamples it at each step. By default 0.7 with ``adaptive_noise``, and 0.01 without.
+    :param adaptive_noise: Whether an episode whose rewards carry no learning signal is followed by a bold one, with large,
+        temporally correlated noise. By default it is on, unless ``beta`` or ``weight_std_init`` is given.
     :param weight_std_init: Starting standard deviation of every weight in the last layer, and of its bias.
-        By default it follows the action noise and the layer's width.
+        By default it is scaled to the action noise and the layer's width.
     :param action_std_init: Starting standard deviation of the independent action noise (default 0.8).
-        Without it, ``log_std_init`` in ``policy_kwargs`` sets the size of the two noises together.
+        If it is not given, ``log_std_init`` in ``policy_kwargs`` sets the combined size of the action and weight noise.
     :param learn_action_std: Whether the independent noise is trained (default ``True``).
     :param learn_noise_features: Whether gradients reach the features through the noise's covariance
         as well as through the mean (default ``False``).
-    :param noise_lr_scale: Learning rate of the standard deviations over that of the other parameters.
-    :param restart_on_update: Whether new chains start after every update, and not only with every episode.
-    :param sequence_length: Most steps in a block, which has one stored forward message.
-        ``None`` makes each environment's whole rollout one block.
-    :param max_storage_mb: Most memory that the stored messages may take.
+    :param noise_lr_scale: The ratio of the standard deviations' learning rate to that of the other parameters.
+    :param restart_on_update: Whether the noise process restarts after every update, and not only with every episode.
+    :param sequence_length: The maximum length of a block: a run of consecutive steps that is trained on together, from one
+        stored Kalman filter state (forward message). ``None`` makes each environment's whole rollout one block.
+    :param max_storage_mb: The memory limit for the stored forward messages.
     """
 
     plain_class = PPO

@@ -16,21 +16,22 @@ from sb3_coherent_lktd.coherent.sac_policies import CoherentSACCnnPolicy, Cohere
 class CoherentSAC(CoherentOffPolicyAlgorithm, SAC):
     """Algorithm 3 of *Deep Coherent Exploration for Continuous Control*.
 
-    It acts with a last layer that drifts along a Markov chain, and trains the chain's stationary marginal.
+    It acts with a noise process on the last layer's weights, and trains the stationary marginal of that process.
     It takes every argument of SB3's ``SAC``, and the keyword-only ones below.
     The first six may also be given in ``policy_kwargs``, and ``None`` selects their default.
 
-    :param beta: β in [0, 1]. 0 holds the sampled weights for an episode, and 1 draws them afresh at each step.
+    :param beta: β in [0, 1]. 0 keeps the sampled weights fixed for an episode, and 1 resamples them at each step.
         By default 0.7 with ``adaptive_noise``, and 0.01 without.
-    :param adaptive_noise: Whether an episode whose rewards tell nothing is followed by one with large, lasting noise.
-        By default it is on, unless ``beta`` or ``weight_std_init`` is given.
+    :param adaptive_noise: Whether an episode whose rewards carry no learning signal is followed by a bold one, with large,
+        temporally correlated noise. By default it is on, unless ``beta`` or ``weight_std_init`` is given.
     :param weight_std_init: Starting standard deviation of the last layer's weights and bias.
     :param action_std_init: Standard deviation of the independent action noise, before tanh. By default 0.03.
-    :param learn_action_std: Whether that is trained, by default not. The objective sees only the sum of the two
-        variances, so a free action noise can take over from the coherent one.
-    :param learn_noise_features: Whether gradients reach the features through the variance too, as they do by default.
-    :param noise_lr_scale: Learning rate of the standard deviations over that of the rest.
-    :param restart_on_update: Whether new chains start after every update, as in the paper, and not only with every episode.
+    :param learn_action_std: Whether the independent noise is trained (default ``False``). The objective depends only on the
+        sum of the two variances, so a trained action noise can displace the coherent noise.
+    :param learn_noise_features: Whether gradients also reach the features through the variance (default ``True``).
+    :param noise_lr_scale: The ratio of the standard deviations' learning rate to that of the other parameters.
+    :param restart_on_update: Whether the noise process restarts after every update, as in the paper, and not only with every
+        episode.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {

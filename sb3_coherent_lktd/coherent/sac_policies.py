@@ -18,7 +18,7 @@ SDE_DEFAULTS = {"use_sde": False, "use_expln": False, "log_std_init": -3}
 
 
 class _CoherentActorPolicy(CoherentPolicy):
-    """It comes before the stock policy in a class's bases."""
+    """A mixin that builds a :class:`CoherentActor`. List it before the stock policy in a class's bases."""
 
     trained_by = "CoherentSAC or CoherentTQC"
 
@@ -46,7 +46,7 @@ class _CoherentActorPolicy(CoherentPolicy):
 
 
 class CoherentSACPolicy(_CoherentActorPolicy, SACPolicy):  # type: ignore[misc]
-    """Policy for :class:`CoherentSAC`. It takes the arguments of ``SACPolicy``, less those of gSDE, and of the noise."""
+    """Policy for :class:`CoherentSAC`. It takes the noise's arguments, and those of ``SACPolicy`` except for gSDE's."""
 
 
 class CoherentSACCnnPolicy(CoherentSACPolicy):
@@ -62,7 +62,7 @@ class CoherentSACMultiInputPolicy(CoherentSACPolicy):
 
 
 class CoherentTQCPolicy(_CoherentActorPolicy, TQCPolicy):  # type: ignore[misc]
-    """Policy for :class:`CoherentTQC`. It takes the arguments of ``TQCPolicy``, less those of gSDE, and of the noise."""
+    """Policy for :class:`CoherentTQC`. It takes the noise's arguments, and those of ``TQCPolicy`` except for gSDE's."""
 
 
 class CoherentTQCCnnPolicy(CoherentTQCPolicy):

@@ -8,13 +8,14 @@ from typing import Any
 from sb3_coherent_lktd.common import checks
 from sb3_coherent_lktd.common.settings import Settings, setting
 
-#: The default ``beta`` with ``adaptive_noise``, and without. A saved ``None`` stands for them, so they are part of the format.
+#: The default ``beta`` with ``adaptive_noise``, and without. A saved model stores ``None`` for the default, so changing these
+#: would change how saved models behave.
 CALM_BETA, FIXED_BETA = 0.7, 0.01
 
 
 @dataclasses.dataclass
 class NoiseSettings(Settings):
-    """A model and its policy share one. :class:`CoherentPPO` describes the fields. ``None`` selects the default."""
+    """The settings that a model and its policy share, as described in :class:`CoherentPPO`. ``None`` selects a default."""
 
     beta: float | None = setting(None, checks.optional(checks.fraction))
     adaptive_noise: bool | None = setting(None, checks.optional(checks.flag))
@@ -27,7 +28,7 @@ class NoiseSettings(Settings):
 
     @property
     def is_adaptive(self) -> bool:
-        """Whoever sets the chain's speed or size gets just that chain, unless they ask for more."""
+        """``adaptive_noise``, or its default, which is off if the user has set ``beta`` or ``weight_std_init``."""
         if self.adaptive_noise is None:
             return self.beta is None and self.weight_std_init is None
         return self.adaptive_noise
@@ -57,10 +58,10 @@ class OnPolicySettings(NoiseSettings):
 
 
 def read_sde(settings: NoiseSettings, sample_freq: int, policy_kwargs: dict[str, Any]) -> list[str]:
-    """Give each of gSDE's arguments its nearest coherent meaning, where the user has not set that.
+    """Translate each of gSDE's arguments to the nearest coherent setting, unless the user has given that setting.
 
-    :param policy_kwargs: It loses the keys that have no such meaning.
-    :return: How each was read.
+    :param policy_kwargs: The keys that have no coherent counterpart are removed from it, in place.
+    :return: One sentence for each argument, which says how it was interpreted.
     """
     read = []
     if settings.adaptive_noise is None:

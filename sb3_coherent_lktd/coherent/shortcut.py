@@ -1,6 +1,6 @@
-"""The forward pass of SB3's default networks, as plain calls of the same functions.
+"""A faster forward pass for SB3's default networks, which calls torch's functions directly and bypasses the modules.
 
-For a small batch, a pass through the modules spends most of its time on their dispatch. The results are the same.
+For a small batch, most of the time of a forward pass is the overhead of calling modules. The results are the same.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ class _Network(NamedTuple):
 
     @classmethod
     def of(cls, hidden: Any, head: Any) -> "_Network | None":
-        """Return ``None`` unless linear layers and activations alternate."""
+        """Build the network from its modules, or return ``None`` unless linear layers and known activations alternate."""
         if type(hidden) is not nn.Sequential or len(hidden) % 2:
             return None
         linears, activations = [*hidden][::2], [*map(type, hidden)][1::2]
@@ -43,7 +43,7 @@ class _Network(NamedTuple):
 
 
 class Shortcut:
-    """It stands for a policy's modules for as long as none of them is replaced, and has no hook."""
+    """Stands in for a policy's modules. It is valid only while none of them has been replaced or has a hook."""
 
     def __init__(self, policy: nn.Module, actor: _Network, critic: _Network) -> None:
         self.actor, self.critic = actor, critic
@@ -54,7 +54,7 @@ class Shortcut:
 
     @classmethod
     def of(cls, policy: Any) -> "Shortcut | None":
-        """Return ``None`` unless the policy takes vectors, and all of its parts are those that SB3 builds by default."""
+        """Build a policy's shortcut, or return ``None`` unless it takes flat vectors and has only SB3's default modules."""
         space, (_, *modules) = policy.observation_space, policy.modules()
         if not ({*map(type, modules)} <= _KNOWN and isinstance(space, spaces.Box) and len(space.shape) == 1):
             return None
@@ -64,7 +64,7 @@ class Shortcut:
 
     @property
     def is_current(self) -> bool:
-        """Whether the policy still has the modules that it had, each with its class's ``forward``."""
+        """Whether the policy still has the same modules, and none of them has had its ``forward`` replaced."""
         return self._children == self._known_children and not any("forward" in state for state in self._states)
 
     @property

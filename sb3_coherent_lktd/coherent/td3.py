@@ -29,19 +29,20 @@ from sb3_coherent_lktd.common.settings import setting
 from sb3_coherent_lktd.core import chain
 
 DEFAULT_NOISE_STD = 0.1
-#: At each step the weight noise grows by at most this part, and shrinks by at most ``FASTEST_FALL`` times as much.
+#: At each step the weight noise grows by at most the fraction ``ADAPTATION_RATE``, and shrinks by at most ``FASTEST_FALL``
+#: times that.
 ADAPTATION_RATE, FASTEST_FALL = 0.01, 20
-#: A bold episode's least factor on the weight noise. With a saturated actor a fixed size would change no action.
+#: The minimum factor on a bold episode's weight noise. If the tanh is saturated, noise of a fixed size would change no action.
 BOLD_SCALE = 3.0
-#: The weight noise stops growing at this variance before tanh, since a target may be out of reach.
+#: The weight noise stops growing at this variance before tanh, since the requested change of action may be unattainable.
 MOST_VARIANCE = 1e4
-#: About the most that clipped Gaussian noise moves an action
+#: Roughly the largest root mean square change that clipped Gaussian noise can make in an action
 MOST_NOISE_STD = 0.8
-#: The steps in a target once there has been a search. With one, a far reward reaches the states before it so slowly that the
-#: critic's errors there outweigh it, and the actor loses a policy that it has found.
+#: The n of the n-step targets that are used after the first bold episode. With one-step targets, a distant reward propagates
+#: to earlier states so slowly that the critic's errors there outweigh it, and the actor loses the policy that it found.
 SEARCH_STEPS = 5
-#: Beyond this size of the actor's output the tanh has almost no slope, so the critic could never bring the action back.
-#: The actor's loss gets a penalty there, which is this weight times half of the squared excess.
+#: When the actor's output before tanh exceeds ``SATURATION``, the tanh is almost flat, so the critic's gradient could never
+#: bring the action back. The actor's loss is therefore penalised by ``SATURATION_WEIGHT`` times half the squared excess.
 SATURATION, SATURATION_WEIGHT = 3.0, 1e-3
 #: Sixteen equally likely values of a standard normal
 _QUANTILES = special.ndtri((np.arange(16) + 0.5) / 16)
@@ -95,7 +96,7 @@ class CoherentTD3Policy(CoherentPolicy, CoherentLayer, TD3Policy):
             weight_std = self.weight_log_std.exp()
             if not self.is_acting:
                 return mean
-            if not draws:  # As in the other classes, a step's further samples come from the marginal.
+            if not draws:  # As in the other classes, any further samples in the same step come from the marginal.
                 return mean + chain.coherent_variance(inputs[0], weight_std).sqrt() * th.randn_like(mean)
             return mean + draws.pop()(mean, inputs[0], weight_std, self.log_std.exp())
 
@@ -115,14 +116,17 @@ class CoherentTD3Policy(CoherentPolicy, CoherentLayer, TD3Policy):
         episode_start: np.ndarray | None = None,
         deterministic: bool | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Given nothing but an observation, or under a stock algorithm, it adds no noise, as TD3 does."""
+        """Return an action and its noise state. As in TD3, there is no noise by default or under a stock algorithm.
+
+        Under :class:`CoherentTD3`, passing ``state``, ``episode_start`` or ``deterministic=False`` turns the noise on.
+        """
         if deterministic is None:
             deterministic = state is None and episode_start is None and not self.is_acting
-        # Stock TD3 passes `deterministic=False` and expects no noise. A policy that was saved without its model has a `beta`,
-        # and keeps its noise.
+        # Stock TD3 passes `deterministic=False` and expects no noise. A policy that was saved and loaded without its model has
+        # no algorithm either, but it does have a `beta`, so it keeps its noise.
         is_stock = not self.is_adopted and self.noise_settings.beta is None
         was_acting = self.is_acting
-        self._thread.is_acting &= not deterministic  # TD3's actor has no such argument.
+        self._thread.is_acting &= not deterministic  # TD3's actor ignores `deterministic`, so turn the noise off here.
         try:
             return super().predict(observation, state, episode_start, deterministic or is_stock)
         finally:
@@ -142,7 +146,7 @@ class CoherentTD3MultiInputPolicy(CoherentTD3Policy):
 
 
 def _penalize_saturation(_: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> None:
-    """Add the penalty's gradient to that of whichever loss the outputs enter, so that SB3's ``train`` need not change."""
+    """Add the saturation penalty's gradient during the backward pass, so that SB3's ``train`` can run unchanged."""
     if outputs.requires_grad:
         excess = nn.functional.softshrink(outputs.detach(), SATURATION)
         outputs.register_hook(lambda gradient: gradient.add(excess, alpha=SATURATION_WEIGHT / len(excess)))
@@ -154,14 +158,16 @@ class TD3Settings(NoiseSettings):
 
 
 class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
-    """SB3's ``TD3``, which explores with a last layer that drifts along a Markov chain.
+    """SB3's ``TD3``, exploring with temporally correlated noise on the weights of the actor's last layer.
 
-    TD3 has no likelihood to learn the noise's size from. As in *Parameter Space Noise for Exploration*, the weight noise
-    is scaled so that it moves the actions by a set distance. ``beta``, ``adaptive_noise``, ``weight_std_init`` and
-    ``restart_on_update`` are those of :class:`CoherentSAC`. From the first bold episode on, one-step targets span five steps.
+    TD3 has no likelihood to learn the noise's size from. As in *Parameter Space Noise for Exploration*, the weight noise is
+    scaled so that it moves the actions by a set distance. ``beta``, ``adaptive_noise``, ``weight_std_init`` and
+    ``restart_on_update`` are as in :class:`CoherentSAC`. From the first bold episode on, five-step targets replace one-step
+    targets.
 
-    :param action_noise_std: That distance: the root mean square change of an action that is scaled to [-1, 1].
-        By default the size of a ``NormalActionNoise``, which it replaces, and otherwise 0.1. Any other noise is added.
+    :param action_noise_std: That distance, as the root mean square change of an action that is scaled to [-1, 1]. By default
+        it is the size of a ``NormalActionNoise``, which the coherent noise replaces, and otherwise 0.1. Any other kind of
+        ``action_noise`` is added to the coherent noise.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -217,13 +223,13 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
 
     @property
     def adds_action_noise(self) -> bool:
-        """Plain Gaussian noise says no more than a size, and the coherent noise takes its place. Any other is added."""
+        """Whether ``action_noise`` is added to the coherent noise. Zero-mean Gaussian noise is not: it only sets the size."""
         noise = self._one_action_noise
         return noise is not None and not (type(noise) is NormalActionNoise and not np.any(noise._mu))
 
     @property
     def action_noise_std(self) -> float:
-        """If it was not set, it follows a Gaussian ``action_noise``, which a callback may anneal."""
+        """The noise's target size. Unless set, it tracks a Gaussian ``action_noise``, which a callback may anneal."""
         if self.settings.action_noise_std is not None:
             return self.settings.action_noise_std
         if self.action_noise is None or self.adds_action_noise:
@@ -246,7 +252,7 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
         return super()._sample_action(learning_starts, action_noise if self.adds_action_noise else None, n_envs)
 
     def _adapt_noise(self, mean: np.ndarray, calm_variance: np.ndarray) -> None:
-        # Use the expected distance. Adapting to this step's own would cancel a slow chain's excursions.
+        # Use the expected change of action. Adapting to the sampled change would cancel the slow excursions of the noise.
         moved = np.tanh(mean[..., None] + np.sqrt(calm_variance)[..., None] * _QUANTILES) - np.tanh(mean)[..., None]
         ratio = float(np.square(moved).mean()) / max(self.action_noise_std, 1e-6) ** 2
         if ratio > 1 or calm_variance.mean() < MOST_VARIANCE:
@@ -261,7 +267,8 @@ class CoherentTD3(CoherentOffPolicyAlgorithm, TD3):
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         buffer: Any = self.replay_buffer
-        # A user's loop may ignore the samples' discounts, and a buffer that the user chose keeps its own targets.
+        # Use n-step targets only with the default loop and buffer. A user's loop may ignore the samples' discounts, and a
+        # buffer that the user chose should keep its own targets.
         is_default = type(buffer) is self._chosen_buffer_class and self.n_steps == 1
         if self._has_searched and self.adaptive_noise and is_default and not overridden(self, ["train"]):
             self.replay_buffer = replay.NStepView(buffer, SEARCH_STEPS, self.gamma)  # type: ignore[assignment]

@@ -1,1 +1,1 @@
-"""``python -m sb3_coherent_lktd.compare``: many arms, environments and seeds through the Zoo, and a report on them."""
+"""``python -m sb3_coherent_lktd.compare``: train several configurations ("arms") through the Zoo, and compare them."""

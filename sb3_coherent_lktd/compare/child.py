@@ -1,6 +1,6 @@
 """One run: the Zoo's ``train``, with a callback that writes ``curves.json`` if and only if training completes.
 
-A worker is sent this file's text, and runs it with the Zoo's arguments. What it writes goes to ``RUN_FOLDER``.
+This file's source is sent to a worker, which runs it with the Zoo's arguments. The output goes to ``RUN_FOLDER``.
 """
 
 import json
@@ -24,7 +24,7 @@ warned: list[str] = []
 
 
 class Recorder(BaseCallback):
-    """Keep the training episodes' rewards, and the continuity cost of any algorithm's actions."""
+    """Records the training episodes' rewards, and the continuity cost (the mean squared change of action) of any algorithm."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,10 +36,10 @@ class Recorder(BaseCallback):
     def _on_training_start(self) -> None:
         for callback in self.locals["callback"].callbacks:
             if isinstance(callback, EvalCallback):
-                callback.deterministic = True  # The Zoo's is random on Atari and MiniGrid.
+                callback.deterministic = True  # The Zoo evaluates stochastically on Atari and MiniGrid.
 
     def _on_step(self) -> bool:
-        if "infos" not in self.locals:  # ARS has a loop of another kind.
+        if "infos" not in self.locals:  # ARS has its own training loop, which does not expose the steps.
             return True
         self.episodes += [
             (self.num_timesteps, float(info["episode"]["r"])) for info in self.locals["infos"] if "episode" in info
@@ -57,7 +57,7 @@ class Recorder(BaseCallback):
 
     def _on_training_end(self) -> None:
         if (path := next(FOLDER.rglob("evaluations.npz"), None)) is None:
-            if error := sys.exc_info()[1]:  # A class may end its callbacks while an error passes.
+            if error := sys.exc_info()[1]:  # An algorithm may call this while an exception is propagating.
                 raise error
             raise RuntimeError(f"Training stopped at step {self.num_timesteps}, before its first evaluation.")
         evaluations = np.load(path)
@@ -84,7 +84,7 @@ def note_warning(message: Warning | str, *args: Any) -> None:
 
 
 def end_with_parent() -> None:
-    """The parent holds standard input open, so this returns however it dies."""
+    """Exit when the parent process dies. The parent holds standard input open, so the read returns however it dies."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
@@ -100,6 +100,6 @@ if __name__ == "__main__":
     show_warning, warnings.showwarning = warnings.showwarning, note_warning  # type: ignore[assignment]
     try:
         train()
-    except Exception as error:  # Its message may have many lines, and others may be printed after it.
+    except Exception as error:  # Save it separately: it may span many lines, and other output may follow it.
         (FOLDER / "error.txt").write_text("".join(traceback.format_exception_only(error)).strip(), encoding="utf-8")
         raise

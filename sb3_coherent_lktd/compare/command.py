@@ -1,6 +1,6 @@
-"""Run a study of arms, environments and seeds through the Zoo, and report on it.
+"""Train each configuration ("arm") of a study on its environments and seeds through the Zoo, and write a report.
 
-python -m sb3_coherent_lktd.compare --env Hopper-v5 --algo ppo    # the stock class beside ours, with no file
+python -m sb3_coherent_lktd.compare --env Hopper-v5 --algo ppo    # the stock class against ours, with no study file
 python -m sb3_coherent_lktd.compare study.yml                     # run what is missing, then report
 python -m sb3_coherent_lktd.compare study.yml --ray-address auto  # on a Ray cluster
 python -m sb3_coherent_lktd.compare study.yml --report            # from the stored curves, with no training
@@ -60,7 +60,7 @@ def train(args: argparse.Namespace, study: "Study", curves: Path) -> None:
     print(f"{len(left)} of {len(pairs)} runs are left.", file=sys.stderr)
     if args.check or not left:
         return
-    for folder in (args.results, args.logs):  # A folder that cannot be made should not cost a run.
+    for folder in (args.results, args.logs):  # Fail now, and not after a run, if a folder cannot be created.
         folder.mkdir(parents=True, exist_ok=True)
     outcomes = running.on_ray(left, args.ray_address) if args.ray_address else running.locally(left, args.jobs)
     with tqdm(total=sum(run.hyperparams["n_timesteps"] for run in left), unit=" steps", unit_scale=True, smoothing=0) as bar:
@@ -95,7 +95,7 @@ def write_report(study: "Study", curves: Path, with_verdict: bool = False) -> in
 
 def main() -> None:
     args = parse_arguments()
-    # After the arguments, which say what to install if these cannot be imported.
+    # Import these after parsing the arguments, because the parser says what to install if a dependency is missing.
     from sb3_coherent_lktd.compare import pair
     from sb3_coherent_lktd.compare.study import load
 

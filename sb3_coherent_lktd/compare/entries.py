@@ -1,4 +1,4 @@
-"""From an arm of a study to the Zoo entry that it trains with."""
+"""Resolve an arm of a study to the Zoo entry (one environment's hyperparameters) that it trains with."""
 
 import argparse
 import contextlib
@@ -22,14 +22,14 @@ from sb3_coherent_lktd.zoo.registration import find_config
 class Entry(NamedTuple):
     algo: str
     hyperparams: dict[str, Any]
-    #: Its keys before the study's changes
+    #: The entry's keys before the study's changes
     keys: set[str]
-    #: The file whose ``default`` entry it is, if the study did not ask for that
+    #: The config file's name, if this is its ``default`` entry and the study did not ask for that
     fallback: str | None
 
 
 def config_path(name: str, folder: Path | None) -> Path:
-    """Return a config: the user's own in ``folder``, or else ours or the Zoo's of that name."""
+    """Return the path of a config: the user's own in ``folder`` if it exists, or else ours or the Zoo's of that name."""
     path = Path(name).expanduser()
     if folder and (folder / path).exists():
         return folder / path
@@ -37,14 +37,14 @@ def config_path(name: str, folder: Path | None) -> Path:
 
 
 def entry_name(entries: dict[str, Any], env: str) -> str:
-    """Choose as the Zoo does."""
+    """Return the name of the entry that the Zoo would use for an environment."""
     return env if env in entries else "atari" if ExperimentManager.is_atari(env) else "default"
 
 
 def resolve(arm: Section, special: Section, env: str, folder: Path) -> Entry:
     """Return an arm's Zoo entry for one environment, with the study's changes.
 
-    :param special: The arm's keys for that environment.
+    :param special: The arm's overrides for that environment.
     """
     with arm.at("algo") as value:
         if (algo := str(value).strip().lower()) not in rl_zoo3.ALGOS:
@@ -73,7 +73,7 @@ def _without(section: Section) -> list[str]:
 
 
 def check_without(section: Section, keys: set[str]) -> None:
-    """Refuse a key to drop that is not among ``keys``."""
+    """Raise if the section's ``without`` names a key that is not among ``keys``."""
     with section.at("without"):
         for key in _without(section):
             if key not in keys:
@@ -81,7 +81,10 @@ def check_without(section: Section, keys: set[str]) -> None:
 
 
 def typed(algo: str, hyperparams: dict[str, Any]) -> dict[str, Any]:
-    """Give each number the type that the class declares. SB3 takes ``1e1`` epochs or a gamma of "0,9", and fails later."""
+    """Convert each number to the type that the class declares.
+
+    SB3 would accept ``1e1`` epochs or a gamma of "0,9", and fail only later.
+    """
     parameters = inspect.signature(rl_zoo3.ALGOS[algo]).parameters
     declared = {name: each.annotation for name, each in parameters.items()} | {"n_envs": int, "frame_stack": int}
     result = copy.deepcopy(hyperparams)

@@ -1,4 +1,4 @@
-"""The comparison that needs no file: a stock class beside ours, on one task and one config."""
+"""The comparison that needs no study file: a stock class against ours, on one task with one config."""
 
 import re
 from pathlib import Path
@@ -25,7 +25,7 @@ EVALUATIONS = 10
 def write_study(folder: Path, env: str, algo: str, steps: int | None, seeds: str) -> Path:
     """Write the study, so that it can be resumed and edited like any other, and return its path.
 
-    :param algo: The stock algorithm or ours.
+    :param algo: The Zoo name of either the stock algorithm or ours.
     """
     register()
     stocks = {name: stock for stock, ours in OURS.items() for name in (stock, ours)} | {"lktd_dqn": "dqn"}
@@ -39,7 +39,7 @@ def write_study(folder: Path, env: str, algo: str, steps: int | None, seeds: str
     ours = OURS[stock] if chosen == stock else chosen
     arms = {rl_zoo3.ALGOS[name].__name__: {"algo": name, "config": f"{stock}.yml"} for name in (stock, ours)}
     study: dict[str, Any] = {"environments": {env: {"steps": steps}}, "seeds": seeds, "arms": arms}
-    # In a folder of its own: a `config` is first looked for beside its study.
+    # The study gets its own folder, because a `config` is looked up next to the study first and could match another file.
     path = folder / "pairs" / (re.sub(r"[^\w-]+", "_", f"{stock}-{env}") + ".yml")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(yaml.safe_dump(study | {"eval_freq": max(steps // EVALUATIONS, 1)}, sort_keys=False), encoding="utf-8")
@@ -47,7 +47,7 @@ def write_study(folder: Path, env: str, algo: str, steps: int | None, seeds: str
 
 
 def verdict(env: str, scores: dict[str, np.ndarray]) -> str:
-    """Say in one sentence how the second arm did beside the first, by Welch's test at 5%.
+    """Return one sentence that compares the second arm with the first, by Welch's t-test at the 5% level.
 
     :param scores: Each arm's mean evaluations, one for each seed.
     """

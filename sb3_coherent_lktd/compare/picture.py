@@ -16,7 +16,7 @@ TITLES = "Training", "Evaluation", "Best evaluation so far"
 
 
 def draw(study: Study, curves: dict[tuple[str, str], Curves], path: Path) -> None:
-    """The LKTD paper's Figure 5: the median (solid), the mean (dashed) and the middle 98% of the seeds."""
+    """Plot as in the LKTD paper's Figure 5: the median (solid), the mean (dashed) and the middle 98% of the seeds."""
     plt.switch_backend("agg")
     with plt.rc_context({"font.family": _fonts("".join(study.arms))}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # `_fonts` has already warned of missing glyphs.
@@ -52,7 +52,7 @@ def _fonts(text: str) -> list[str]:
     default = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     names, missing = [default.family_name], {*map(ord, "".join(text.split()))} - default.get_charmap().keys()
     for font in font_manager.fontManager.ttflist:
-        # Matplotlib's own last resort has a box for every character.
+        # Skip Matplotlib's Last Resort font, which covers every character but draws only a placeholder box.
         if missing and "Last Resort" not in font.name:
             found = missing & font_manager.get_font(font.fname).get_charmap().keys()
             names, missing = names + [font.name] * bool(found), missing - found

@@ -16,22 +16,22 @@ class StudyError(ValueError):
 
 
 class Section(dict[str, Any]):
-    """A mapping that knows where its keys stand."""
+    """A YAML mapping that remembers its file and the line of each key."""
 
     file = ""
     line = 1
     lines: dict[str, int]
-    #: The keys that were typed as whole numbers
+    #: The keys that were written as whole numbers
     numbers: frozenset[str] = frozenset()
 
     @contextmanager
     def at(self, key: str) -> Iterator[Any]:
-        """Yield a key's value, and put its place before any error that is raised meanwhile."""
+        """Yield a key's value, and prefix any error raised inside the block with the key's file and line."""
         try:
             yield self.get(key)
         except StudyError:
             raise
-        except Exception as error:  # SB3 and the Zoo raise many kinds for a wrong setting.
+        except Exception as error:  # SB3 and the Zoo raise many types of exception for a wrong setting.
             reason = str(error) or type(error).__name__
             raise StudyError(f"{self.file}, line {self.lines.get(key, self.line)}, `{key}`: {reason}") from error
 
@@ -52,10 +52,10 @@ class Section(dict[str, Any]):
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads numbers and ``None`` as users mean them, keeps keys as they are typed, and refuses one that comes twice."""
+    """A YAML loader that reads numbers and ``None`` as users intend, keeps keys as written, and refuses duplicate keys."""
 
     def construct_whole(self, node: yaml.ScalarNode) -> int | str:
-        """YAML would read ``1:5`` in base 60, and ``010`` in base 8."""
+        """Read an integer. Standard YAML would read ``1:5`` in base 60, and ``010`` in base 8."""
         return node.value if ":" in node.value else int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
 
     def construct_section(self, node: yaml.MappingNode) -> Section:

@@ -15,11 +15,11 @@ Record = dict[str, Any]
 
 
 def read(path: Path, study: Study) -> list[tuple[Run, Record | None]]:
-    """Pair each of the study's runs with its latest record under today's settings, if it has one."""
+    """Pair each of the study's runs with its latest record under the current settings, or with ``None``."""
     records = {}
     for line in path.read_bytes().splitlines() if path.exists() else []:
         record = None
-        with contextlib.suppress(ValueError):  # A line that a kill has cut short is no record.
+        with contextlib.suppress(ValueError):  # Skip a line that was truncated when the process was killed.
             record = json.loads(line)
         if isinstance(record, dict):
             saving.check_version(record["format_version"])
@@ -28,7 +28,10 @@ def read(path: Path, study: Study) -> list[tuple[Run, Record | None]]:
 
 
 def write(path: Path, logs: Path, run: Run, result: Record, files: dict[str, bytes]) -> None:
-    """Write the logs, and last the line that makes the run count. Those of a failed run go where the Zoo's plots miss them."""
+    """Write the Zoo's log files, and then append the record that marks the run as done.
+
+    A failed run's files go to a separate folder, so that the Zoo's plots do not include them.
+    """
     partial, finished, failed = (logs / kind / run.folder for kind in (".partial", "", ".failed"))
     target = finished if result["status"] == "finished" else failed
     for folder in (partial, finished, failed):

@@ -12,7 +12,7 @@ from sb3_coherent_lktd.compare.records import Record
 from sb3_coherent_lktd.compare.study import Run, Study
 
 RESAMPLES = 2000
-#: With fewer seeds a bootstrap interval says next to nothing.
+#: With fewer seeds than this, a bootstrap interval is unreliable and is not shown.
 FEWEST_SEEDS = 5
 
 
@@ -29,7 +29,7 @@ class Curves(NamedTuple):
 def gather(study: Study, pairs: list[tuple[Run, Record | None]]) -> tuple[list[int], dict[tuple[str, str], Curves]]:
     """Return the seeds that have ended in every arm and environment, and their curves by (arm, environment).
 
-    A failed run stays in, with the environment's lowest evaluation throughout.
+    A failed run is included, and scored at every step with the environment's lowest evaluation.
     """
     unfinished = {run.seed for run, record in pairs if record is None}
     cells, lowest = defaultdict(list), {env: scale[0] if scale else np.inf for env, scale in study.environments.items()}
@@ -43,7 +43,7 @@ def gather(study: Study, pairs: list[tuple[Run, Record | None]]) -> tuple[list[i
             raise ValueError(f"Every run on {env} has failed, so there is nothing to report. The first: {runs[0][1]['error']}")
         good, first = [record for _, record in runs if record["status"] == "finished"], runs[0][0]
         planned = np.arange(first.eval_freq, first.hyperparams["n_timesteps"] + 1, first.eval_freq)
-        # On-policy runs go on to the end of a rollout. Evaluations beyond the planned steps would favour them.
+        # On-policy runs continue to the end of a rollout. Drop evaluations past the planned steps, which would favour them.
         steps = [*max((record["steps"] for record in good), key=len, default=[])][: len(planned)]
         steps += [*planned[len(steps) :]]
         training, evaluation = (
@@ -56,7 +56,7 @@ def gather(study: Study, pairs: list[tuple[Run, Record | None]]) -> tuple[list[i
 
 
 def _held(curve: list, length: int) -> list:
-    """A run that stops early keeps its last value."""
+    """Cut or pad a curve to ``length``. A run that stopped early is padded with its last value."""
     return (curve + curve[-1:] * length)[:length]
 
 
@@ -138,7 +138,7 @@ def _improvement(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def number(value: float) -> str:
-    """Four digits or the whole part, with no exponent."""
+    """Format a number with four significant digits, or its whole integer part if that is longer, and no exponent."""
     if abs(value) >= 1000:
         return f"{value:,.0f}"
     return np.format_float_positional(value + 0.0, precision=4, fractional=False, trim="-")
@@ -149,13 +149,13 @@ def _interval(scores: Any, statistic: Callable[..., Any], style: Callable[[float
     parts = scores if isinstance(scores, tuple) else (scores,)
     if len(parts[0]) < FEWEST_SEEDS:
         return style(statistic(*parts))
-    np.random.seed(0)  # rliable draws from NumPy's global generator, and a figure should have one interval in all tables.
+    np.random.seed(0)  # rliable uses NumPy's global generator. Seed it so that a statistic has one interval in all tables.
     _, intervals = library.get_interval_estimates({"": scores}, lambda *each: np.array([statistic(*each)]), reps=RESAMPLES)
     return f"{style(statistic(*parts))} ({style(intervals[''][0, 0])} to {style(intervals[''][1, 0])})"
 
 
 def _table(rows: list[list[str]]) -> str:
-    """The first row is the header. Empty columns are left out."""
+    """Return a Markdown table whose header is the first row. Empty columns are left out."""
     columns = [[*map(text, column)] for column in zip(*rows, strict=True) if any(column[1:])]
     header, *body = zip(*columns, strict=True)
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))

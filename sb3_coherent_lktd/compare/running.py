@@ -18,12 +18,12 @@ CHILD = Path(__file__).with_name("child.py").read_text(encoding="utf-8")
 
 
 def _order(run: Run) -> dict[str, Any]:
-    """Return what a worker is told of a run."""
+    """Return the description of a run that is sent to a worker."""
     return dataclasses.asdict(run) | {"hyperparams": entries.typed(run.algo, run.hyperparams), "directory": os.getcwd()}
 
 
 def _own_modules() -> dict[str, bytes]:
-    """Return the source of the modules that the study's check has imported from the working directory, by relative path."""
+    """Return the source of the user's modules, by relative path: those imported so far from the working directory."""
     sources = {}
     for name, module in sys.modules.copy().items():
         for relative in (f"{name.replace('.', '/')}.py", f"{name.replace('.', '/')}/__init__.py"):
@@ -43,7 +43,7 @@ def locally(runs: list[Run], jobs: int) -> Iterator[Outcome]:
 
 
 def on_ray(runs: list[Run], address: str) -> Iterator[Outcome]:
-    """Each run takes one of the cluster's CPUs. One whose worker or node dies is started again, up to three times."""
+    """Run on a Ray cluster, with one CPU for each run. If a worker or node dies, its run is retried up to three times."""
     import ray
 
     ray.init(address=address, log_to_driver=False)

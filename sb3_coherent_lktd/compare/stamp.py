@@ -1,4 +1,4 @@
-"""Say which code made a result."""
+"""Identify the version of the code that produced a result."""
 
 import functools
 import hashlib
@@ -7,6 +7,6 @@ from pathlib import Path
 
 @functools.cache
 def code_stamp() -> str:
-    """Return a hash of the package's source. Unlike a commit, it also holds for an installed or an edited copy."""
+    """Return a hash of the package's source. Unlike a commit hash, it also identifies an installed or an edited copy."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256("".join(path.read_text(encoding="utf-8") for path in files).encode()).hexdigest()[:10]

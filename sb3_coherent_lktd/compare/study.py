@@ -1,4 +1,4 @@
-"""A study, and the runs that it stands for."""
+"""A study, and the runs that it expands into."""
 
 import hashlib
 import importlib
@@ -22,7 +22,7 @@ ARM_KEYS = ("algo", "config", "entry", "params", "without")
 
 @dataclass(frozen=True)
 class Run:
-    """All that a worker needs, with no reference to a file."""
+    """Everything that a worker needs for one training run. It refers to no file, so it can be sent to another machine."""
 
     arm: str
     env: str
@@ -35,13 +35,13 @@ class Run:
 
     @property
     def key(self) -> tuple[str, str, int, str]:
-        """Its last part changes with any setting."""
+        """The arm, the environment, the seed, and a hash that changes with any setting."""
         settings = json.dumps([self.algo, self.hyperparams, self.eval_freq, self.eval_episodes], sort_keys=True, default=str)
         return self.arm, self.env, self.seed, hashlib.sha256(settings.encode()).hexdigest()[:12]
 
     @property
     def folder(self) -> Path:
-        """Where its logs go. Each arm's folder is a log folder of the Zoo's, with the seed as the experiment's number."""
+        """The run's log folder. Each arm's folder has the Zoo's layout, with the seed as the experiment's number."""
         name = re.sub(r"[^\w.=-]+", "_", self.arm).strip("._")[:60]
         if name != self.arm:
             name += "-" + hashlib.sha256(self.arm.encode()).hexdigest()[:6]
@@ -102,7 +102,7 @@ def load(path: Path, build_models: bool = True) -> Study:
     cells = [cell for name in arms for cell in _cells(arms, name, environments, path.parent, evaluation[0])]
     for name, env, entry in cells if build_models else ():
         _check_model(arms, name, env, entry)
-    # Seed by seed, so that a study that is stopped early has the same seeds for every arm.
+    # Order the runs by seed, so that a study that is stopped early has the same seeds for every arm.
     runs = [
         Run(name, env, seed, entry.algo, entry.hyperparams, evaluation[0], evaluation[1], packages)
         for seed in seeds
@@ -140,7 +140,7 @@ def _cells(
 
 
 def _check_model(arms: Section, name: str, env: str, entry: entries.Entry) -> None:
-    """Build a model, and put an error on the line of the parameter without which it builds, or else on the arm's."""
+    """Build the model. If that fails, report the line of a parameter whose removal fixes it, or else the arm's line."""
 
     def fault(without: str | None = None) -> Exception | None:
         try:
@@ -191,7 +191,7 @@ def _seeds(value: Any) -> list[int]:
 
 
 def _environments(top: Section) -> dict[str, tuple[int | None, tuple[float, float] | None]]:
-    """Return each one's steps and scale. They may be a mapping, a list of names or one name."""
+    """Return each environment's steps and scale. The study may give a mapping, a list of names or one name."""
     section = top["environments"]
     if not isinstance(section, Section):
         names = [*map(str, section)] if isinstance(section, list) else [name.strip() for name in str(section).split(",")]

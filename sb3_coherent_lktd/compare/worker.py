@@ -1,4 +1,4 @@
-"""Carry out a run on whichever machine this is. Ray sends this module by value, so it imports no other of ours."""
+"""Execute one run on this machine. Ray pickles this module by value, so it must not import the rest of the package."""
 
 import json
 import os
@@ -17,14 +17,14 @@ def execute(
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Return the run's result, and its Zoo logs by relative path. Models are not kept.
 
-    :param run: The fields of a ``Run``, and the ``directory`` where the command was given.
-    :param child: The text of ``child.py``.
-    :param modules: The user's own, by relative path, for a machine that lacks that directory.
+    :param run: The fields of a ``Run``, and the ``directory`` that the command was started in.
+    :param child: The source of ``child.py``.
+    :param modules: The source of the user's own modules, by relative path, for a machine that lacks that directory.
     """
     started, hyperparams = time.perf_counter(), dict(run["hyperparams"])
     callbacks = hyperparams.get("callback") or []
     hyperparams["callback"] = [*(callbacks if isinstance(callbacks, list) else [callbacks]), "__main__.Recorder"]
-    # Relative paths and imports mean what they did in the check.
+    # Run in the directory where the study was checked, so that relative paths and imports resolve in the same way.
     directory = run.get("directory", os.getcwd())
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -38,7 +38,7 @@ def execute(
         with (folder / "output.txt").open("wb") as output:
             options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
             options |= {"cwd": directory if os.path.isdir(directory) else folder, "env": os.environ | variables}
-            # In a session of its own, because the Zoo answers Ctrl-C by ending the run as if it were complete.
+            # Keep Ctrl-C from reaching the child process, because the Zoo would end the run as if it were complete.
             with subprocess.Popen(command, start_new_session=True, **options) as process:
                 status = process.wait()
         printed = (folder / "output.txt").read_bytes()

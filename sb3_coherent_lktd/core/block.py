@@ -1,8 +1,9 @@
-"""The likelihood of blocks whose messages are constants, with its gradient in closed form.
+"""The likelihood of blocks of steps, with its gradient in closed form. Each block's forward message is held constant.
 
-Autograd gives the same through :func:`.filter.filter_sequences`, with several times as many operations. With the
-Cholesky factor L of the covariance K and the innovations z = L⁻¹r, let Φ be the lower triangle of L⁻¹ dK L⁻ᵀ with its
-diagonal halved. Then dz = L⁻¹dr - Φz and d log L[t,t] = Φ[t,t], and the rest is the chain rule.
+Autograd gives the same gradient through :func:`.filter.filter_sequences`, with several times as many operations. With the
+Cholesky factor L of the covariance K and the innovations z = L⁻¹r, let Φ be the lower triangle of L⁻¹ dK L⁻ᵀ with its diagonal
+halved. Then dz = L⁻¹dr - Φz and d log L[t,t] = Φ[t,t], and the rest is the chain rule. In this module, ``of_x`` names the
+gradient with respect to x.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from sb3_coherent_lktd.core.filter import (
     working_dtype,
 )
 
-#: From this many weights in the last layer on, :class:`_Pairs` is the faster form.
+#: :class:`_Pairs` is faster than ``factorize`` when the last layer has at least this many weights.
 MANY_WEIGHTS = 2500
 
 
@@ -41,17 +42,17 @@ def block_likelihood(
     scale: Tensor | None = None,
     by_action: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return each step's log-probability and entropy, (blocks, steps), with the shapes of ``filter_sequences``.
+    """Return each step's log-probability and entropy, (blocks, steps). The arguments' shapes are as in ``filter_sequences``.
 
-    :param mean: With ``excess``, each block's message.
-    :param excess: It may be a list, which spares the copy that would put large ones side by side.
-    :param by_action: Whether to return (blocks, steps, actions), and not its sum.
+    :param mean: The mean of each block's forward message.
+    :param excess: The excess covariance of each block's message. Passing a list avoids the copy that stacking them takes.
+    :param by_action: Whether to return one value for each action dimension, (blocks, steps, actions), instead of their sum.
     """
     if restarts.shape[1] <= CHUNK_LENGTH:
         constants = restarts, beta, scale, mean, excess
         log_prob, entropy = _Likelihood.apply(features, residuals, weight_log_std, action_log_std, constants)
     else:
-        message = Message(mean.clone(), th.stack([*excess]))  # Copies, since autograd cannot keep inference tensors
+        message = Message(mean.clone(), th.stack([*excess]))  # Copy, since autograd cannot save inference tensors.
         stds = weight_log_std.exp(), action_log_std.exp()
         marginal, _ = filter_sequences(features, residuals, restarts, *stds, beta, message, scale=scale, next_message=False)
         log_prob, entropy = (x.to(residuals.dtype) for x in marginal.by_action())
@@ -59,15 +60,16 @@ def block_likelihood(
 
 
 class _Pairs(NamedTuple):
-    """The joint Gaussian of ``factorize`` for a fast chain, whose excess is a G.
+    """The same joint Gaussian as ``factorize`` gives, for a message whose excess covariance is a low-rank factor G.
 
-    The actions share the products of each pair of steps' inputs, so no tensor has all of actions, steps and size.
+    The product of the inputs of each pair of steps is computed once and shared by the action dimensions. That avoids any
+    tensor with all three of the axes actions, steps and size.
     """
 
     pairs: Tensor  # (blocks * steps * steps, size)
-    inherited: Tensor  # (blocks, steps, size), the inputs times how much of the message is left
+    inherited: Tensor  # (blocks, steps, size), the inputs times ``Factors.left``
     rows: Tensor  # (blocks, actions, rows + 1, size): G and then the mean, times the weights' standard deviation
-    effects: Tensor  # (blocks, actions, rows, steps), of G's rows on the actions
+    effects: Tensor  # (blocks, actions, rows, steps), the effect of each row of G on the actions
     correlation: Tensor
     factor: Tensor
     innovation: Tensor
@@ -97,7 +99,7 @@ class _Pairs(NamedTuple):
         return Marginal(self.innovation.squeeze(-1).mT, self.factor.diagonal(dim1=-2, dim2=-1).mT)
 
     def gradient(self, of_covariance: Tensor, of_residuals: Tensor, weight_std: Tensor) -> Tensor:
-        """Return that of the weights' log standard deviation, given twice the covariance's."""
+        """Return the gradient with respect to ``weight_log_std``, given twice the gradient with respect to the covariance."""
         of_variance = (of_covariance * self.correlation).transpose(0, 1).flatten(1) @ self.pairs
         of_rows = th.cat([self.effects @ of_covariance, of_residuals.mT], dim=2).flatten(1, 2) @ self.inherited
         return of_variance.mul_(weight_std.square()).sub_(of_rows.view_as(self.rows).mul_(self.rows).sum((0, 2)))
@@ -136,13 +138,13 @@ class _Likelihood(th.autograd.Function):
     def _gradients(ctx: Any, of_log_prob: Tensor, of_entropy: Tensor) -> tuple[Tensor | None, ...]:
         factor, innovation = ctx.factors.factor, ctx.factors.innovation
         weight_std, action_std, scale, mean = ctx.constants
-        # Solving from the right, and multiplying by rows, give the same in half the time on AMD's processors.
+        # Solving from the right and multiplying by row vectors take half the time of the transposed forms on AMD processors.
         identity = th.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
         inverse = th.linalg.solve_triangular(factor, identity, upper=False, left=False)
         weighted = of_log_prob.mT.unsqueeze(-1) * innovation
         of_residuals = (weighted.mT @ inverse).neg_().mT
 
-        # Twice the gradient of the covariance, made symmetric
+        # This computes twice the gradient with respect to the covariance, made symmetric.
         lower = (weighted * innovation.mT).tril_()
         inner = lower + lower.tril(-1).mT
         inner.diagonal(dim1=-2, dim2=-1).add_((of_entropy - of_log_prob).mT)

@@ -1,8 +1,8 @@
-"""The Markov chain on the last layer's weights (*Deep Coherent Exploration for Continuous Control*).
+"""The noise process: a Markov chain on the last layer's weights (*Deep Coherent Exploration for Continuous Control*).
 
-Everything is in whitened coordinates. The weights are ``mean + weight_std * noise``, where ``noise`` is a
-chain that is marginally standard normal. It keeps its meaning when training changes the mean or the
-standard deviation, so a chain can be carried through an update.
+Identifiers call the noise process a ``chain``. Everything is in whitened coordinates: the weights are ``mean + weight_std *
+noise``, where ``noise`` is marginally standard normal. ``noise`` stays valid when training changes the mean or the standard
+deviation, so the process can continue across an update.
 
 The bias counts as the last weight, whose feature is always 1, so ``size`` is the number of features plus one.
 """
@@ -19,11 +19,11 @@ def with_bias(features: Tensor) -> Tensor:
 
 
 def advance(noise: Tensor, beta: float, restart: Tensor | None, generator: th.Generator | None = None) -> Tensor:
-    """Move whitened weight noise one step along its chain (eq. 14).
+    """Advance the whitened weight noise by one step of the noise process (eq. 14).
 
     :param noise: (envs, actions, size), marginally standard normal.
-    :param beta: 0 holds the noise, 1 draws it afresh.
-    :param restart: (envs,), true where a new chain starts (eq. 5). ``None`` if none does.
+    :param beta: 0 keeps the noise fixed, and 1 resamples it independently.
+    :param restart: (envs,), true where the noise process restarts (eq. 5). ``None`` if it restarts nowhere.
     """
     fresh = th.randn(noise.shape, generator=generator, dtype=noise.dtype, device=noise.device)
     moved = noise.mul(1 - beta).add_(fresh, alpha=math.sqrt(beta * (2 - beta)))
@@ -33,10 +33,10 @@ def advance(noise: Tensor, beta: float, restart: Tensor | None, generator: th.Ge
 def action_noise(
     features: Tensor, noise: Tensor, weight_std: Tensor, action_std: Tensor, generator: th.Generator | None = None
 ) -> Tensor:
-    """Draw an action's distance from its mean, given the weights (eq. 4).
+    """Sample an action's offset from its mean, given the weight noise (eq. 4).
 
     :param features: (envs, features)
-    :param noise: (envs, actions, size), the state of the chain.
+    :param noise: (envs, actions, size), the state of the noise process.
     :param weight_std: (actions, size) or (envs, actions, size), the paper's Λ^-1/2.
     :param action_std: (actions,) or (envs, actions), the paper's Λa^-1/2.
     :return: (envs, actions)

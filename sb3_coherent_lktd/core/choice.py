@@ -1,4 +1,4 @@
-"""The chance that one of several independent Gaussians is the largest.
+"""The probability that one of several independent Gaussians is the largest.
 
 Given that entry i lies z of its standard deviations above its mean, the others are below it independently:
 P(i) = ∫ φ(z) Π_{j≠i} Φ((μ_i + σ_i z - μ_j) / σ_j) dz.
@@ -9,20 +9,21 @@ import math
 import torch as th
 from torch import Tensor
 
-#: Evenly spaced nodes of z, up to ±REACH. The product rises with z, so the error is below 0.01 whatever the σ's are.
+#: The integral uses ``NODES`` evenly spaced values of z within ±``REACH``. The product is monotonic in z, so the error is
+#: below 0.01 for any standard deviations.
 NODES, REACH = 257, 6.0
 
 
 def log_cdf(x: Tensor) -> Tensor:
-    """Return log Φ(x), down to -69. ONNX has no ``log_ndtr``."""
+    """Return log Φ(x), clamped below at -69. It avoids ``log_ndtr``, which ONNX lacks."""
     return (0.5 * th.erfc(-x / math.sqrt(2))).clamp(min=1e-30).log()
 
 
 def log_chance(mean: Tensor, std: Tensor, chosen: Tensor) -> Tensor:
     """Return log P(chosen), (batch,).
 
-    :param mean: With ``std``, (batch, choices).
-    :param chosen: (batch,). Either batch may have one row, which then serves for all.
+    :param mean: (batch, options), as is ``std``.
+    :param chosen: (batch,). Either this or ``mean`` may have a batch of one row, which is broadcast.
     """
     z = th.linspace(-REACH, REACH, NODES, dtype=mean.dtype, device=mean.device)
     is_chosen = (chosen[:, None] == th.arange(mean.shape[1], device=mean.device)).unsqueeze(2)
@@ -33,6 +34,6 @@ def log_chance(mean: Tensor, std: Tensor, chosen: Tensor) -> Tensor:
 
 
 def chances(mean: Tensor, std: Tensor) -> Tensor:
-    """Return every P(i), (batch, choices)."""
+    """Return every P(i), (batch, options)."""
     each = [log_chance(mean, std, chosen) for chosen in th.arange(mean.shape[1], device=mean.device).unsqueeze(1)]
     return th.stack(each, dim=1).softmax(1)

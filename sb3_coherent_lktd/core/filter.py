@@ -1,8 +1,8 @@
 """The marginal probability of each action given the episode so far (eq. 5-19 of the coherent paper).
 
 With diagonal precisions, the paper's Kalman filter splits into one filter for each action dimension.
-Here it takes many steps at a time. The steps' actions are jointly Gaussian, and row t of their
-covariance's Cholesky factor is eq. 19 at step t. The coordinates are those of :mod:`.chain`.
+This module filters many steps at once. The steps' actions are jointly Gaussian, and row t of their covariance's Cholesky
+factor is eq. 19 at step t. The coordinates are the whitened ones of :mod:`.chain`.
 """
 
 import functools
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sb3_coherent_lktd.core.chain import coherent_variance, with_bias
 
-#: Most steps in one Cholesky factorisation. Longer sequences are cut up, which keeps time linear in their length.
+#: The maximum number of steps in one Cholesky factorisation. Longer sequences are split, so time is linear in their length.
 CHUNK_LENGTH = 64
 
 #: The :func:`conditioning` above which the filter works in float64. ``benchmarks/precision.py`` measures it.
@@ -27,10 +27,14 @@ _ENTROPY = 0.5 + _LOG_SQRT_2PI  # of a standard normal
 
 
 class Message(NamedTuple):
-    """The forward message (eq. 15): before a step's action is seen, its weight noise is N(mean, I + excess)."""
+    """The forward message (eq. 15), which is the filter's belief about a step's weight noise before it sees the action.
+
+    That belief is N(mean, I + excess), so ``excess`` is the covariance minus the prior's.
+    """
 
     mean: Tensor  # (sequences, actions, size)
-    #: (sequences, actions, size, size). With fewer rows than columns it is a G that stands for -GᵀG: see :func:`memory`.
+    #: (sequences, actions, size, size). If it has fewer rows than columns, it is a low-rank factor G, and the excess
+    #: covariance is -GᵀG. See :func:`memory`.
     excess: Tensor
 
     def dense(self) -> "Message":
@@ -41,7 +45,7 @@ class Message(NamedTuple):
 class Marginal(NamedTuple):
     """Eq. 19 at every step, evaluated at the action that was taken."""
 
-    innovation: Tensor  # (sequences, steps, actions): the action less its predicted mean, over ``std``
+    innovation: Tensor  # (sequences, steps, actions): the action minus its predicted mean, divided by ``std``
     std: Tensor  # (sequences, steps, actions)
 
     def log_prob(self) -> Tensor:
@@ -59,13 +63,16 @@ class Marginal(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """A few steps' joint Gaussian. Every shape starts with (sequences, actions), or with (sequences, 1) for the chain's."""
+    """The joint Gaussian of the actions of a few consecutive steps.
+
+    Every shape starts with (sequences, actions), except that ``correlation`` and ``left`` start with (sequences, 1).
+    """
 
     loadings: Tensor  # (steps, size), the effect of the weight noise on each action
     excess: Tensor  # (steps, size): ``left * loadings`` times the message's excess
-    # The chain's. Their extra step is the one that the next message is for.
+    # These two describe the noise process. They include one extra step, which is the one that the next message describes.
     correlation: Tensor  # (steps + 1, steps + 1)
-    left: Tensor  # (steps + 1, 1), how much of the noise that the message describes is left at each step
+    left: Tensor  # (steps + 1, 1), the fraction of the first step's noise that remains at each step
     factor: Tensor  # (steps, steps), the Cholesky factor of the actions' covariance
     innovation: Tensor  # (steps, 1)
 
@@ -73,10 +80,10 @@ class Factors(NamedTuple):
         return Marginal(self.innovation.squeeze(-1).mT, self.factor.diagonal(dim1=-2, dim2=-1).mT)
 
     def next_message(self, message: Message, out: Tensor | None = None, rows: int | None = None) -> Message:
-        """Condition the noise of the step after the last on the actions.
+        """Return the message for the step after the last, by conditioning that step's weight noise on the actions.
 
-        :param out: Where to write its excess, if no gradient is needed.
-        :param rows: The chain's :func:`memory`, if the excess is to be a G.
+        :param out: A tensor to write the new excess covariance into, if no gradient is needed.
+        :param rows: The :func:`memory` of the noise process, to get a low-rank factor G. ``None`` gives the full matrix.
         """
         kept = self.left[:, :, -1:]
         cross = th.addcmul(self.correlation[..., :-1, -1:] * self.loadings, kept, self.excess)
@@ -90,18 +97,19 @@ class Factors(NamedTuple):
 
 
 def memory(beta: float, dtype: th.dtype) -> float:
-    """Return the number of steps after which an action's part in the excess, (1 - β)^(2 steps), is lost in rounding.
+    """Return the number of steps after which an action's effect on the excess, (1 - β)^(2 steps), is below rounding error.
 
-    Each step subtracts one outer product from the excess, so a fast chain needs only the last few vectors.
+    Each step subtracts one outer product from the excess covariance. With a large β only the last few matter, so their vectors
+    can be stored as the rows of a low-rank factor G.
     """
     return math.inf if 1 - beta == 1 else math.ceil(math.log(th.finfo(dtype).eps) / math.log(max((1 - beta) ** 2, 1e-300)))
 
 
 @th.no_grad()
 def conditioning(features: Tensor, weight_std: Tensor, action_std: Tensor, beta: float) -> float:
-    """Bound the factor by which the history can shrink an action's variance.
+    """Return an upper bound on the factor by which conditioning on the history can shrink an action's variance.
 
-    The filter finds the smaller variance by subtracting from the larger, so its rounding error grows with this factor.
+    The filter gets the conditional variance by subtracting from the marginal one, so rounding error grows with this factor.
     """
     coherent, independent = coherent_variance(features, weight_std), action_std.square()
     return float(((independent + coherent) / (independent + beta * (2 - beta) * coherent)).max())
@@ -134,14 +142,14 @@ def filter_sequences(
 ) -> tuple[Marginal, Message | None]:
     """Filter sequences of consecutive steps. Differentiable in every floating-point tensor.
 
-    The results are float64 if :func:`working_dtype` asks for it, or if the message is.
+    The results are float64 if :func:`working_dtype` asks for it, or if the message is float64.
 
     :param features: (sequences, steps, features)
-    :param residuals: (sequences, steps, actions), each action less the output of the mean weights.
-    :param restarts: (sequences, steps), true where a new chain starts.
+    :param residuals: (sequences, steps, actions), each action minus the output of the mean weights.
+    :param restarts: (sequences, steps), true where the noise process restarts.
     :param weight_std: (actions, size)
     :param action_std: (actions,) or (sequences, steps, actions)
-    :param beta: One number, or (sequences, steps). It may change only where a chain starts.
+    :param beta: One number, or (sequences, steps). It may change only where the noise process restarts.
     :param message: The message at each sequence's first step. ``None`` is the prior.
     :param scale: (sequences, steps), a factor on ``weight_std``.
     :param next_message: Whether to compute the message at the step after the last.
@@ -155,7 +163,7 @@ def filter_sequences(
     message = Message(message.mean.to(dtype), message.excess.to(dtype))
     features, residuals, weight_std, action_std = (x.to(dtype) for x in (features, residuals, weight_std, action_std))
 
-    # One split, not a slice per chunk: the gradient of each slice would be as large as the whole sequence.
+    # Split once instead of slicing each chunk, because the gradient of each slice would be as large as the whole sequence.
     by_step = scaled_inputs(features, scale), residuals, restarts, action_std.expand_as(residuals)
     chunks = list(zip(*(x.split(CHUNK_LENGTH, dim=1) for x in by_step), strict=True))
     betas = beta.split(CHUNK_LENGTH, dim=1) if isinstance(beta, Tensor) else [beta] * len(chunks)
@@ -169,7 +177,7 @@ def filter_sequences(
 
 
 def scaled_inputs(features: Tensor, scale: Tensor | None) -> Tensor:
-    """Return the features with the bias's. To scale them is to scale the weight noise."""
+    """Append the bias's constant feature and multiply by ``scale``, which is equivalent to scaling the weight noise."""
     return with_bias(features) if scale is None else with_bias(features) * scale.unsqueeze(-1)
 
 
@@ -186,15 +194,15 @@ def factorize(
     """Filter a few steps at once. The arguments are those of :func:`filter_sequences`, all in the working dtype.
 
     :param inputs: (sequences, steps, size), from :func:`scaled_inputs`.
-    :param mean: With ``excess``, the message.
-    :param excess: It may be a list with one item for each sequence, if no gradient is needed.
+    :param mean: The mean of the forward message.
+    :param excess: The message's excess covariance. If no gradient is needed, it may be a list with one for each sequence.
     """
     correlation, left = chain_terms(restarts, beta, inputs.dtype)
     loadings, inherited = inputs.unsqueeze(1) * weight_std.unsqueeze(1), left[:, :, :-1]
     if isinstance(excess, Tensor):
         excess = inherited * _times_excess(loadings, excess)
     else:
-        # This is the costly part, with size² operations a step. It is 0 from a restart on.
+        # This product is the expensive part, at size² operations a step. It is 0 from a restart on, so skip those steps.
         parts, excess = excess, th.zeros_like(loadings)
         for index, steps in enumerate((restarts.cumsum(1) == 0).sum(1).tolist()):
             if steps:
@@ -209,7 +217,7 @@ def factorize(
 
 def chain_terms(restarts: Tensor, beta: float | Tensor, dtype: th.dtype) -> tuple[Tensor, Tensor]:
     """Return the ``correlation`` and the ``left`` of :class:`Factors`."""
-    if isinstance(beta, Tensor):  # The extra step is in the last step's chain.
+    if isinstance(beta, Tensor):  # The extra step has the same beta as the last step.
         beta = th.cat([beta, beta[:, -1:]], dim=1)[:, None, :, None]
     powers = _powers if isinstance(beta, Tensor) else _cached_powers
     correlation, left = powers(restarts.shape[1], beta, dtype, restarts.device)
@@ -238,7 +246,7 @@ def _times_excess(loadings: Tensor, excess: Tensor) -> Tensor:
 
 
 def _powers(steps: int, beta: float | Tensor, dtype: th.dtype, device: th.device) -> tuple[Tensor, Tensor]:
-    """Return ``correlation`` and ``left`` of a chain that does not restart."""
+    """Return ``correlation`` and ``left`` for a noise process that does not restart."""
     with th.inference_mode(False):
         time = th.arange(steps + 1, dtype=dtype, device=device).view(1, 1, -1, 1)
         return (1 - beta) ** (time - time.mT).abs(), (1 - beta) ** time

@@ -1,6 +1,6 @@
-"""The Jacobian J of n values with respect to a network's weights, in a form that is never multiplied out.
+"""The Jacobian J of n values with respect to a network's weights, kept in factored form and never built as a full matrix.
 
-Shapes are those of one chain. For several, every tensor has one more axis in front, and so has every weight.
+The shapes given are for one chain. With several chains, every tensor and every weight has an extra leading axis.
 """
 
 import functools
@@ -17,8 +17,8 @@ ByWeight = dict[Tensor, Tensor]
 class Term(NamedTuple):
     """What one use of a weight adds to J. Row i is the outer product of ``left[i]`` and ``right[i]``.
 
-    For the matrix of a linear layer these are the sensitivity to its output, (n, outputs), and its input, (n, inputs).
-    With no ``right``, ``left`` holds the rows themselves, (n, size of the weight).
+    For the weight matrix of a linear layer, ``left`` is the sensitivity to the layer's output, (n, outputs), and ``right`` is
+    its input, (n, inputs). If ``right`` is ``None``, ``left`` holds the rows themselves, (n, size of the weight).
     """
 
     left: Tensor
@@ -44,7 +44,7 @@ class Jacobian:
         return th.cat(parts, dim=-1).sum(-1)
 
     def add_transposed_times(self, totals: ByWeight, factors: Tensor, scales: dict[Tensor, float]) -> None:
-        """Add a multiple of :meth:`transposed_times` to each of some totals, in place."""
+        """For each weight in ``totals``, add its scale times its part of :meth:`transposed_times`, in place."""
         row, add_product = factors.unsqueeze(-2), Tensor.addmm_ if factors.dim() == 1 else Tensor.baddbmm_
         for weight, total in totals.items():
             for left, right in self.terms[weight]:
@@ -54,13 +54,13 @@ class Jacobian:
                     add_product(total, left.mT * row, right, alpha=scales[weight])
 
     def transposed_times(self, factors: Tensor) -> ByWeight:
-        """Return the sum of the rows, each times its own of n factors."""
+        """Return Jᵀ times a vector of n factors, by weight."""
         totals = {weight: factors.new_zeros(weight.shape) for weight in self.terms}
         self.add_transposed_times(totals, factors, dict.fromkeys(totals, 1.0))
         return totals
 
     def gram(self, scales: dict[Tensor, float]) -> Tensor:
-        """Return J diag(scales) Jᵀ, (n, n), with one scale for each of some of the weights."""
+        """Return J diag(scales) Jᵀ, (n, n). Only the weights that are keys of ``scales`` contribute."""
         some = self.terms[next(iter(scales))][0].left
         gram = some.new_zeros(*some.shape[:-1], some.shape[-2])
         products: dict[tuple[Tensor, Tensor], Tensor] = {}  # A matrix and its bias have the same sensitivities.
@@ -85,7 +85,7 @@ class Jacobian:
         return th.stack([a.square().sum(-1) * (1 if b is None else b.square().sum(-1)) for a, b in terms]).sum(0)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Jacobian":
-        """Apply a function to every factor. Terms that share one go on sharing it."""
+        """Apply a function to every term's ``left`` and ``right``. Terms that share a tensor also share the result."""
         once: Callable[..., Any] = functools.cache(lambda factor: None if factor is None else function(factor))
         return Jacobian({weight: [Term(*map(once, term)) for term in terms] for weight, terms in self.terms.items()})
 
@@ -101,7 +101,7 @@ class Jacobian:
 
 
 class Linearization(NamedTuple):
-    """A batch at the present weights: its n errors r - h, and the Jacobian of h."""
+    """A batch linearized at the current weights: its n errors r - h, and the Jacobian of h."""
 
     errors: Tensor
     jacobian: Jacobian
@@ -114,17 +114,17 @@ Linearized = tuple[Tensor, Callable[[Tensor], Jacobian]]
 @runtime_checkable
 class Linearizable(Protocol):
     def linearize(self, inputs: Any) -> Linearized | None:
-        """Evaluate a batch. ``None`` says that this object cannot, as it stands."""
+        """Return a batch's outputs and their Jacobian function, or ``None`` if this object cannot in its current form."""
 
 
 def perceptron_jacobian(
     layers: Sequence[tuple[Tensor, Tensor | None]], inputs: Sequence[Tensor], slopes: Sequence[Tensor], directions: Tensor
 ) -> Jacobian:
-    """Return in closed form the Jacobian of linear layers with an activation between each two.
+    """Return the Jacobian of an MLP in closed form. The MLP is linear layers with an activation between each pair.
 
     :param layers: Each matrix, (outputs, inputs), and its bias.
     :param inputs: Each layer's input, (n, inputs).
-    :param slopes: Each activation's derivative there, (n, outputs of the layer before it).
+    :param slopes: Each activation's derivative, (n, outputs of the layer before it).
     """
     terms, sensitivities = {}, directions
     for index, (matrix, bias) in reversed([*enumerate(layers)]):

@@ -3,9 +3,9 @@
 Conventions, for all of LKTD:
 
 - There are n observations h(θ) with targets r, and their errors are e = r - h. J is the Jacobian of h.
-- The chain samples exp(-(|e|² / 2σ² + |θ|² / 2σθ²) / T), with T the temperature. It multiplies the variance of every
-  random draw, and leaves the gain as it is.
-- Shapes are those of one chain. For several, every tensor has one more axis in front, and the chains do not interact.
+- The chain samples exp(-(|e|² / 2σ² + |θ|² / 2σθ²) / T), where T is the temperature. T multiplies the variance of every random
+  draw, and does not change the Kalman gain.
+- The shapes given are for one chain. With several chains, every tensor has an extra leading axis, and they do not interact.
 - A weight that h does not depend on gets no increment. Call the steps with gradients turned off.
 """
 
@@ -18,12 +18,13 @@ from torch import Tensor
 
 from sb3_coherent_lktd.core.jacobian import ByWeight, Jacobian, Linearization
 
-#: The analysis loses about trace(εJJᵀ) / R roundings, so above this ratio float32 would be off by more than 1%.
+#: The relative error of the analysis is about trace(εJJᵀ) / R times the machine epsilon. When that ratio exceeds this value,
+#: float32 would be off by more than 1%, so float64 is used.
 FLOAT32_CONDITIONING = 1e5
-#: Most rows that are analysed together, since the cost is cubic in them
+#: The maximum number of rows that are analysed together, since the cost is cubic in that number
 MAX_ROWS = 256
-#: A group's trace counts as no less than this share of the largest. Weights before a normalization have a trace that falls
-#: as they grow, so that a step in proportion to it would let noise make them grow without end.
+#: A layer's trace is clamped to at least this fraction of the largest. The trace of weights that precede a normalization falls
+#: as they grow, so a step size inversely proportional to it would let noise grow them without bound.
 MIN_TRACE = 1e-6
 
 
@@ -32,9 +33,10 @@ class StepSettings(NamedTuple):
     step_sizes: Sequence[float]
     prior_stds: Sequence[float]
     temperature: float
-    #: σ², or (chains, 1) of them
+    #: σ², as one number or as (chains, 1)
     variance: float | Tensor
-    #: How many steps this one's forecast stands for. Its decay and its variance are so many times those of one.
+    #: The number of steps that this step's forecast covers. It multiplies the forecast's weight decay and variance, so 0 means
+    #: no forecast.
     forecasts: int = 1
 
 
@@ -63,10 +65,10 @@ def kalman_step(weights: Sequence[Tensor], linearization: Linearization, setting
 
 
 def analyse_in_place(weights: Sequence[Tensor], linearization: Linearization, settings: StepSettings, noise: Tensor) -> bool:
-    """Add to one chain's weights what :func:`kalman_step` returns with no forecast, without forming the increments.
+    """Apply :func:`kalman_step` with no forecast to one chain's weights in place, and return whether that was done.
 
-    That cannot be undone. So nothing is done, and the result is ``False``, unless the step is sure to be finite and needs
-    neither float64 nor parts.
+    An in-place update cannot be undone. So the weights are left unchanged, and the result is ``False``, unless the step is
+    certain to be finite, float32 is accurate enough, and the batch does not need to be split.
 
     :param noise: (n,), standard normal draws for the observations.
     """
@@ -96,7 +98,7 @@ def augmented_step(
 ) -> tuple[ByWeight, Tensor]:
     """Return the increment of one inner step of Algorithm 2 (eq. 19-21), and the offsets after it.
 
-    :param offsets: (n,), the auxiliary state less the targets, ξ - r. They are 0 at the start of a stage.
+    :param offsets: (n,), the auxiliary state minus the targets, ξ - r. They are 0 at the start of a stage.
     """
     assert noise.auxiliary is not None
     pull = (offsets + linearization.errors) / (2 * alpha * settings.variance)
@@ -106,7 +108,7 @@ def augmented_step(
         increment.add_(gradients[weight], alpha=step_sizes[weight])
     step_size, observation_variance = max(settings.step_sizes), 2 * (1 - alpha) * settings.variance
     offsets = offsets - step_size * pull + noise.auxiliary * math.sqrt(step_size * settings.temperature)
-    # Only ξ is observed, so the gain is a number and leaves θ alone.
+    # Only ξ is observed, so the Kalman gain is a scalar and the analysis does not change θ.
     gain = step_size / (step_size + observation_variance)
     return increments, offsets - gain * (offsets + noise.observations * (observation_variance * settings.temperature) ** 0.5)
 
@@ -119,14 +121,14 @@ def relative_step(
     gain: float,
     min_trace: float = MIN_TRACE,
 ) -> None:
-    """Move linear layers by ``gain`` times Algorithm 1's analysis, with no forecast or noise, and ε and R from the batch.
+    """Update linear layers in place by ``gain`` times Algorithm 1's analysis, with no forecast and no noise.
 
-    So the step has no unit. Each layer gets the ε that gives it its share of the trace of εJJᵀ, and R is ``damping`` times
-    the mean diagonal. A large batch is cut as in :func:`_analysis`.
+    ε and R are computed from the batch, which makes the step scale-free. Each layer gets the ε that gives it its share of the
+    trace of εJJᵀ, and R is ``damping`` times the mean diagonal. A large batch is split as in :func:`_analysis`.
 
-    :param layers: Each matrix, (chains, outputs, inputs), and its bias. Each is used once.
-    :param first_share: That of the first layer. Every other has 1.
-    :param min_trace: A layer's trace counts as no less than this share of the largest, which limits its ε.
+    :param layers: Each weight matrix, (chains, outputs, inputs), and its bias. The network must use each layer only once.
+    :param first_share: The first layer's share of the trace. Every other layer has a share of 1.
+    :param min_trace: A layer's trace is clamped to at least this fraction of the largest, which bounds its ε.
     """
     errors, jacobian = linearization
     shares, spans = [first_share] + [1.0] * (len(layers) - 1), _spans(errors.shape[-1])
@@ -156,7 +158,7 @@ def _spans(n: int) -> list[slice]:
 def _forecast(
     weights: Sequence[Tensor], settings: StepSettings, noise: Noise, used: Container[Tensor]
 ) -> tuple[ByWeight, dict[Tensor, float]]:
-    """Return δ = w - εθ / 2σθ², a Langevin step under the prior, and ε, for those weights that are used."""
+    """Return the forecast δ = w - εθ / 2σθ², a Langevin step under the prior, and ε, for each weight in ``used``."""
     forecast, step_sizes = {}, {}
     for weight, draw, size, prior_std in zip(weights, noise.weights, settings.step_sizes, settings.prior_stds, strict=True):
         if weight in used:
@@ -169,10 +171,11 @@ def _forecast(
 def _analysis(
     forecast: ByWeight, jacobian: Jacobian, observed: Tensor, step_sizes: dict[Tensor, float], damping: float | Tensor
 ) -> ByWeight:
-    """Correct a forecast, in place unless that needs float64.
+    """Add the Kalman correction to a forecast and return the result. This is done in place unless it needs float64.
 
-    A large batch is cut into m parts, and JJᵀ gives way to m times its diagonal blocks. That is the mean of m analyses in
-    which one part stands for all. It is exact if the parts have equal JᵀJ, and otherwise never steps further.
+    A large batch is split into m parts, and JJᵀ is replaced by m times its diagonal blocks. That equals the mean of m
+    analyses, each of which treats one part as the whole batch. It is exact if the parts have equal JᵀJ, and otherwise the step
+    is never longer than the exact one.
     """
     count = len(spans := _spans(observed.shape[-1]))
     parts = [jacobian] if count == 1 else [jacobian.rows(span) for span in spans]
@@ -190,5 +193,5 @@ def _analysis(
 
 
 def _double(value: Tensor | float) -> Tensor:
-    """Apple's MPS has no float64, so its tensors go to the CPU."""
+    """Convert to float64. Apple's MPS has no float64, so its tensors move to the CPU."""
     return th.as_tensor(value.cpu() if isinstance(value, Tensor) and value.is_mps else value, dtype=th.float64)

@@ -1,4 +1,7 @@
-"""Temporal-difference targets (eq. 6 and 23 of the LKTD paper), and the behaviour policy (eq. 40). Chains may lead."""
+"""Temporal-difference targets (eq. 6 and 23 of the LKTD paper), and the behaviour policy (eq. 40).
+
+With several chains, every tensor has an extra leading axis.
+"""
 
 import torch as th
 from torch import Tensor
@@ -16,11 +19,11 @@ def td_targets(rewards: Tensor, discounts: Tensor, next_values: Tensor, next_act
 
 
 def chosen(values: Tensor, actions: Tensor) -> Tensor:
-    """Pick one of (n, actions) values in each row, by (n,) actions of any integer type."""
+    """Return each row's value for its action. ``values`` is (n, actions), and ``actions`` is (n,) of any integer type."""
     return values.gather(-1, actions.long().unsqueeze(-1)).squeeze(-1)
 
 
 def boltzmann_scores(values: Tensor, inverse_temperature: float) -> Tensor:
     """Perturb (n, actions) values so that each is the largest of its row with probability softmax(β_act Q)."""
-    scaled = th.where(values.isfinite(), inverse_temperature * values, values)  # A masked action stays out at β_act = 0.
+    scaled = th.where(values.isfinite(), inverse_temperature * values, values)  # Keep masked actions at -inf when β_act = 0.
     return scaled - th.empty_like(values).exponential_().log()

@@ -1,4 +1,4 @@
-"""Environments, which importing the package registers with gymnasium."""
+"""Environments. Importing the package registers them with gymnasium."""
 
 import gymnasium as gym
 

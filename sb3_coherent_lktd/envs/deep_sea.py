@@ -8,16 +8,16 @@ from gymnasium import spaces
 
 from sb3_coherent_lktd.common import checks
 
-#: What a whole episode of moves to the right costs
+#: The total cost of moving right at every step of an episode
 COST = 0.01
 
 
 class DeepSea(gym.Env[np.ndarray, int]):
-    """Sink through a square grid, a row at each step. Only going right at every step is rewarded, and each such step costs.
+    """Descend a square grid, one row a step. Each move right has a small cost, but only moving right every time is rewarded.
 
     The observation marks the diver's cell. Random actions find the reward once in 2^``size`` episodes.
 
-    :param mapping_seed: It fixes, for each cell, which of the two actions goes right.
+    :param mapping_seed: The seed that decides, for each cell, which of the two actions goes right.
     """
 
     def __init__(self, size: int = 10, mapping_seed: int = 42, render_mode: str | None = None) -> None:

@@ -10,8 +10,8 @@ from sb3_coherent_lktd.envs.escape import GOAL, MAX_STEP, MOVES
 from sb3_coherent_lktd.posterior import metrics
 from sb3_coherent_lktd.posterior.predictor import EnsemblePredictor
 
-#: Cells along each side. The goal's edge and the longest step are whole numbers of them, and the paper's grid centres
-#: are centres of them too.
+#: The number of cells along each side for value iteration. With this number, the goal's edge and the longest step are whole
+#: numbers of cells, and each of the paper's grid centres is also the centre of a cell.
 CELLS = 410
 
 
@@ -22,7 +22,7 @@ def grid_centres() -> np.ndarray:
 
 
 def optimal_q(states: ArrayLike, gamma: float = 0.9) -> np.ndarray:
-    """Return Q*, from (..., 2) to (..., 4), with no time limit. It is 0 in the goal, and good to about 0.01."""
+    """Return Q*, (..., 4), for states (..., 2), with no time limit. It is 0 in the goal, and accurate to about 0.01."""
     points = np.asarray(states, dtype=float)
     if points.shape[-1:] != (2,) or not ((points >= 0) & (points <= 1)).all():
         raise ValueError(f"`states` must be points (x, y) of the unit square, but got {points!r}.")
@@ -31,7 +31,7 @@ def optimal_q(states: ArrayLike, gamma: float = 0.9) -> np.ndarray:
 
 
 def optimal_probabilities(states: ArrayLike) -> np.ndarray:
-    """Return the mean optimal policy probability: half north and half east, but along the goal's two walls."""
+    """Return the mean optimal policy probability: half north and half east, except along the top and right walls."""
     return metrics.optimal_probabilities(optimal_q(states))
 
 
@@ -58,7 +58,10 @@ def _value_iteration(gamma: float) -> np.ndarray:
 
 
 def _mean_ahead(values: np.ndarray, axis: int, sign: int) -> np.ndarray:
-    """Average the values over where a step lands. From a centre, it covers half of its first and of its last cell."""
+    """Return the expected value after a step along an axis.
+
+    A step starts at the centre of a cell, so the first and the last cell in its range each count half.
+    """
     reach = round(MAX_STEP * CELLS)
     line = np.pad(np.moveaxis(values, axis, 0)[::sign], ((0, reach), (0, 0)), mode="edge")
     integral = line.cumsum(0) - line / 2

@@ -16,7 +16,7 @@ from sb3_coherent_lktd.lktd.optimizer import LKTD
 from sb3_coherent_lktd.lktd.settings import SAMPLER
 from sb3_coherent_lktd.posterior.ensemble import EnsembleSettings
 
-#: Where the algorithms' defaults are not the optimizer's, which are for errors that a Huber loss has clipped.
+#: The algorithms' defaults, where they differ from the optimizer's. The optimizer's suit errors clipped by a Huber loss.
 DEFAULTS = {"temperature": 1e-3, "td_error_std": 0.5}
 
 
@@ -46,7 +46,7 @@ def _max_norm(name: str, value: Any) -> float:
 
 
 class PolicyKwargs(dict[str, Any]):
-    """``policy_kwargs`` with the optimizer's arguments added. The user's own are what is saved, compared and passed on."""
+    """``policy_kwargs`` with the optimizer's arguments added. ``given`` is the user's dict, which is saved and compared."""
 
     given: dict[str, Any]
 
@@ -57,7 +57,7 @@ class PolicyKwargs(dict[str, Any]):
 
 @dataclass
 class LKTDSettings(EnsembleSettings):
-    """See :class:`LKTDDQN`. The optimizer shares this object, once its fields that are ``None`` have their defaults."""
+    """The arguments of :class:`LKTDDQN`. The optimizer shares this object once defaults have replaced its ``None`` fields."""
 
     temperature: float | None = setting(None, checks.optional(SAMPLER["temperature"]))
     prior_std: float | None = setting(None, checks.optional(SAMPLER["prior_std"]))
@@ -80,27 +80,27 @@ class LKTDSettings(EnsembleSettings):
         return isinstance(self.optimizer_class, type) and issubclass(self.optimizer_class, LKTD)
 
     def update(self, values: Mapping[str, Any]) -> None:
-        """``None`` selects a default when the model is built. It cannot take the place of a value later."""
+        """Update the settings. ``None`` selects a default only when the model is built, and is refused after that."""
         settled = [name for name in values if name in SAMPLER and name != "population" and getattr(self, name) is not None]
         checks.read_all(SAMPLER, {name: values[name] for name in settled if values[name] is not getattr(self, name)})
         super().update(values)
 
     def merge(self, policy_kwargs: Mapping[str, Any]) -> None:
-        """Take the arguments for the optimizer from ``policy_kwargs`` too, unless they contradict those that are here."""
+        """Also take the optimizer's arguments from ``policy_kwargs``. Raise if one conflicts with a value that is set here."""
         given = checks.given_once("optimizer_class", self.optimizer_class, policy_kwargs, "policy_kwargs", _optimizer)
         self.optimizer_class, nested = given or LKTD, policy_kwargs.get("optimizer_kwargs") or {}
         for name in SAMPLER if self.samples else ():  # RMSprop has an `alpha` of its own.
             setattr(self, name, checks.given_once(name, getattr(self, name), nested, "optimizer_kwargs", self.readers()[name]))
 
     def completed(self, policy_kwargs: dict[str, Any]) -> PolicyKwargs:
-        """Return what the policy is built with."""
+        """Return the ``policy_kwargs`` to build the policy with, including the optimizer's class and arguments."""
         given = PolicyKwargs.as_given(policy_kwargs)
         result = PolicyKwargs(given, optimizer_class=self.optimizer_class, optimizer_kwargs=self._optimizer_kwargs(given))
         result.given = given
         return result
 
     def _optimizer_kwargs(self, policy_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Return what the optimizer is built with, and refuse or warn of arguments that would have no effect."""
+        """Return the optimizer's constructor arguments. Raise or warn about arguments that would have no effect."""
         nested = policy_kwargs.get("optimizer_kwargs") or {}
         for name in self.readers().keys() - {"optimizer_class"}:
             if name in policy_kwargs or (name in nested and name not in (*SAMPLER, "max_grad_norm")):

@@ -1,4 +1,4 @@
-"""Eq. 40's behaviour policy."""
+"""The ε-Boltzmann behaviour policy of eq. 40."""
 
 import warnings
 from typing import Any
@@ -13,7 +13,7 @@ from sb3_coherent_lktd.core import td
 
 
 def probabilities(epsilon: float, inverse_temperature: float | None, values: Tensor) -> Tensor:
-    """From (n, actions) Q-values, with minus infinity for what is forbidden, to the chance of each action."""
+    """Return each action's probability, given (n, actions) Q-values that are minus infinity for masked actions."""
     forbidden = values == -th.inf
     if inverse_temperature is None:
         chances = th.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1)
@@ -23,7 +23,10 @@ def probabilities(epsilon: float, inverse_temperature: float | None, values: Ten
 
 
 def boltzmann(policy: DQNPolicy, inverse_temperature: float, *arguments: Any) -> tuple[np.ndarray, Any]:
-    """Draw from softmax(β_act Q). The policy's own ``predict`` picks the best of perturbed values, so its overrides hold."""
+    """Sample actions from softmax(β_act Q).
+
+    The Q-values are perturbed with Gumbel noise and the policy's own ``predict`` takes the argmax, so overrides still apply.
+    """
     scores: list[Tensor] = []
 
     def perturb(network: Any, inputs: Any, values: Tensor) -> Tensor:

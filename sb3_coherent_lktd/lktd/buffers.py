@@ -1,4 +1,4 @@
-"""SARSA's next actions, as one more array of any replay buffer. So any DQN opens a buffer that SARSA has saved."""
+"""Store SARSA's next actions as an extra array on any replay buffer, so that any DQN can load a buffer saved by SARSA."""
 
 from typing import Any
 
@@ -10,14 +10,17 @@ UNKNOWN = -1
 
 
 def next_actions(buffer: Any) -> np.ndarray:
-    """Return the buffer's (size, envs) array of them, which is made when first needed."""
+    """Return the buffer's (size, envs) array of next actions, creating it on first use."""
     if not hasattr(buffer, "next_actions"):
         buffer.next_actions = np.full((buffer.buffer_size, buffer.n_envs), UNKNOWN, dtype=np.int32)
     return buffer.next_actions
 
 
 def check(buffer: Any) -> None:
-    """Refuse transitions that SARSA did not store. If Ctrl-C came before the last actions were chosen, they repeat."""
+    """Raise if the buffer has transitions that SARSA did not store.
+
+    Ctrl-C can interrupt a step before its next actions are chosen. Those are filled in by repeating the step's actions.
+    """
     following = next_actions(buffer)
     for row in buffer.pos - 1, buffer.pos % buffer.buffer_size:
         if following[row].min() == UNKNOWN:
@@ -27,7 +30,7 @@ def check(buffer: Any) -> None:
 
 
 class _Remembering(np.ndarray):
-    """An array that tells which positions were last read from it. SB3 keeps those of its samples to itself."""
+    """An array that records the last index that was read from it. SB3's buffers do not return the indices they sample."""
 
     last_read: Any
 
@@ -37,7 +40,7 @@ class _Remembering(np.ndarray):
 
 
 def sample(buffer: Any, batch_size: int, env: Any) -> tuple[Any, Tensor]:
-    """Return one of the buffer's own batches, and the actions taken at its ``next_observations``, (n,)."""
+    """Return a batch from the buffer's own ``sample``, and the actions taken at its ``next_observations``, (n,)."""
     actions = buffer.actions
     try:
         buffer.actions = watched = actions.view(_Remembering)

@@ -1,4 +1,4 @@
-"""LKTD's logs for a stock DQN."""
+"""A callback that records LKTD's metrics for a stock DQN."""
 
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -7,7 +7,7 @@ from sb3_coherent_lktd.lktd.optimizer import LKTD
 
 
 class LKTDLogCallback(BaseCallback):
-    """Give a stock ``DQN`` whose optimizer is :class:`LKTD` the logs that :class:`LKTDDQN` writes by itself.
+    """Record the metrics of :class:`LKTDDQN` for a stock ``DQN`` whose optimizer is :class:`LKTD`.
 
     The TD errors are those that the optimizer sees, which DQN's Huber loss clips at 1.
     """

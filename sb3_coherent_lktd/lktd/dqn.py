@@ -40,26 +40,27 @@ TARGET_UPDATE_INTERVAL = 250
 class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
     """Q-learning on squared errors, with the sampler of *A Sampling Framework for Value-Based Reinforcement Learning*.
 
-    It takes every argument of SB3's ``DQN``, some with other defaults, and the keyword-only ones below.
-    Those from ``temperature`` to ``population`` are :class:`LKTD`'s, and ``None`` selects the default.
+    It takes every argument of SB3's ``DQN``, some with other defaults, and the keyword-only ones below. The arguments from
+    ``temperature`` to ``population`` are passed to :class:`LKTD`, and ``None`` selects the default.
 
     :param learning_rate: The step size ε, or a schedule of it.
-    :param max_grad_norm: Most norm of the mean squared error's gradient. By default there is no clipping.
+    :param max_grad_norm: The maximum norm of the mean squared error's gradient. By default there is no clipping.
     :param temperature: 1/β. 1 samples the posterior itself, and 0 turns the noise off. By default 0.001.
         If one is given, every step has its own forecast, and ``predict_q`` reports the chain's samples by default.
     :param prior_std: σθ, the standard deviation of each parameter's Gaussian prior.
-    :param td_error_std: σ, the observation noise. By default 0.5, unless the TD errors call for a far other one.
+    :param td_error_std: σ, the standard deviation of the observation noise. By default it starts at 0.5, and is adapted if the
+        TD errors turn out to be on a very different scale.
     :param method: ``"kalman"`` is Algorithm 1, on the network's Jacobian. ``"augmented"`` is Algorithm 2.
-    :param alpha: Algorithm 2's α.
-    :param inner_steps: Algorithm 2's K.
+    :param alpha: Algorithm 2's α, the fraction of σ² that lies between the network's output and the auxiliary state.
+    :param inner_steps: Algorithm 2's K, the number of inner steps on each batch.
     :param inner_decay: Inner step k has size ε / k^``inner_decay``.
-    :param population: How many transitions one batch stands for. ``None`` is the batch itself,
-        and ``"replay"`` all that the buffer holds.
+    :param population: The number of transitions that one batch represents in the likelihood. ``None`` is the batch size, and
+        ``"replay"`` is the number in the replay buffer.
     :param semi_gradient: Whether the target is a constant from the target network (eq. 23), or is differentiated too (eq. 6).
     :param action_inverse_temperature: β_act of ε-Boltzmann exploration (eq. 40). ``None`` is ε-greedy.
-    :param ensemble_size: How many samples are kept for ``predict_q``. By default what fits in 32 MB, at most 1,000.
-    :param ensemble_interval: The updates between two samples. By default a full ensemble spans 5,000.
-    :param max_storage_mb: Most memory for the ensemble, and for logged data.
+    :param ensemble_size: How many weight samples are kept for ``predict_q``. By default as many as fit in 32 MB, up to 1,000.
+    :param ensemble_interval: The number of updates between two samples. By default a full ensemble spans 5,000 updates.
+    :param max_storage_mb: The memory limit for the ensemble, and for an offline dataset.
     :param init_from_prior: Whether the first weights are drawn from the prior, which suits linear models only.
     :param optimizer_class: Another optimizer in place of LKTD, as a class or as its name in ``torch.optim``.
     """
@@ -143,7 +144,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
                 "`tau`, `target_update_interval`: no effect, as the true gradient has no target network.", stacklevel=2
             )
         self.optimizer_class, nested = self.optimizer_class or LKTD, self.policy_kwargs.get("optimizer_kwargs") or {}
-        # A stock DQN's file holds LKTD's settings only in `optimizer_kwargs`.
+        # A file saved by a stock DQN holds LKTD's settings only in `optimizer_kwargs`.
         if self._loaded_format == 0 and self.settings.samples:
             self.settings.update({name: nested.get(name) for name in SAMPLER if getattr(self, name) is None})
         self.policy_kwargs = self.settings.completed(self.policy_kwargs)
@@ -153,7 +154,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         self._intervals = Intervals()
         self._sampler, optimizer = sampler.Sampler(self.q_net, self.settings), self.policy.optimizer
         if isinstance(optimizer, LKTD):
-            if self.td_error_std is None and getattr(self.q_net, "net_arch", None):  # The rule is not for linear models.
+            if self.td_error_std is None and getattr(self.q_net, "net_arch", None):  # Linear models keep a fixed σ.
                 self._sampler.error_scale = ErrorScale(optimizer.defaults["td_error_std"], self.lr_schedule(1))
             if self._loaded_format is None:
                 self._has_own_temperature = self.temperature is not None
@@ -170,9 +171,9 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         return super()._setup_learn(*args, **kwargs)
 
     def _connect(self) -> None:
-        """Take the network and the optimizer as they are now, since a user may have replaced them, or copied the model.
+        """Attach to the current network and optimizer, since a user may have replaced them or copied the model.
 
-        The settings and the ensemble meet at the optimizer, so they serve a subclass's own ``train`` too.
+        The settings and the ensemble are attached to the optimizer, so they also work when a subclass overrides ``train``.
         """
         optimizer = self.policy.optimizer
         self._sampler.linearizer.follow(self.q_net)
@@ -184,14 +185,14 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
             optimizer.follow(self.q_net)
 
     def _setup_ensemble(self) -> None:
-        """Follow the model's settings as they are now. The members are kept unless the network has changed its shape."""
+        """Rebuild the ensemble from the current settings. Its members are kept unless the network's shapes have changed."""
         ensemble = Ensemble(self.q_net, self.settings)
         if hasattr(self, "ensemble"):
             self.ensemble.listen_to(None)
             if self.ensemble.shapes == ensemble.shapes:
                 ensemble.load_state_dict(self.ensemble.state_dict())
         ensemble.listen_to(self.policy.optimizer)
-        # The size is saved, so that no later default can cut the ensemble short.
+        # Store the resolved size, so that a different default cannot truncate the ensemble when the model is loaded.
         self.ensemble, self.ensemble_size = ensemble, ensemble.size
 
     def _replay_size(self) -> int | None:
@@ -204,7 +205,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         if optimizer is not self.ensemble.optimizer:
             self._connect()
         self._update_learning_rate(optimizer)
-        # Neither the buffer nor the target network changes during this call, so several batches can share their calls.
+        # Neither the buffer nor the target network changes during this call, so one call of each can serve several batches.
         together = sampler.batches_at_once(self.replay_buffer, batch_size)
         for start in range(0, gradient_steps, together):
             count = min(together, gradient_steps - start)
@@ -216,7 +217,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         self._sampler.record(self.logger, optimizer, errors)
 
     def _sample_batch(self, batch_size: int) -> tuple[Any, th.Tensor | None]:
-        """Return a batch, and the next actions if the TD rule or some masks decide them."""
+        """Return a batch and its next actions. Those are ``None`` unless SARSA or action masks determine them."""
         assert self.replay_buffer is not None
         if (batch := self._masked_batch(batch_size)) is None:
             return self.replay_buffer.sample(batch_size, env=self._vec_normalize_env), None
@@ -232,7 +233,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
 
     def _update_offline(self) -> None:
         super()._update_offline()
-        self._on_step()  # The target network's interval then counts updates.
+        self._on_step()  # Offline, this makes `target_update_interval` count gradient steps.
 
     def _predict_without_epsilon(self, *arguments: Any) -> Prediction:
         if arguments[-1] or self.action_inverse_temperature is None:
@@ -246,7 +247,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         return "checked" if self.temperature == DEFAULTS["temperature"] and not self._has_own_temperature else "ensemble"
 
     def _target_policy(self) -> Callable[[th.Tensor], th.Tensor] | None:
-        """Return what :class:`ChoiceCritic` takes as ``behaviour``."""
+        """Return the policy to evaluate, as :class:`ChoiceCritic`'s ``behaviour``. ``None`` is the greedy policy."""
         return None
 
     def to_plain(self) -> DQN:
@@ -258,7 +259,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         return plain
 
     def set_parameters(self, *args: Any, **kwargs: Any) -> None:
-        """Set the weights, as in SB3, and empty the ensemble. The model's LKTD arguments win over a saved optimizer's."""
+        """Set the weights as in SB3, and clear the ensemble. The model's LKTD arguments override a saved optimizer's."""
         own, optimizer = {name: getattr(self, name) for name in SAMPLER}, self.policy.optimizer
         try:
             super().set_parameters(*args, **kwargs)
@@ -266,8 +267,8 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
             self.settings.update(own)
         self.ensemble.clear()
         for group in () if isinstance(optimizer, LKTD) else optimizer.param_groups:
-            # Detect a state that another class of optimizer saved. torch adds "differentiable" to any optimizer's defaults
-            # when it loads.
+            # Reset a state that was saved by another class of optimizer. The test ignores "differentiable", which torch adds
+            # to any optimizer's defaults on loading.
             if "prior_std" in group or optimizer.defaults.keys() - group.keys() - {"differentiable"}:
                 parameters = group["params"]
                 group.clear()

@@ -15,25 +15,25 @@ from sb3_coherent_lktd.core.jacobian import ByWeight, Term
 
 
 class Use(NamedTuple):
-    """One call of a layer. The edge still leads to its output if an in-place activation follows."""
+    """One call of a layer. ``output`` is a graph edge, which stays valid even if an in-place activation follows."""
 
     layer: Any
     input: Tensor
     output: GradientEdge
-    #: A convolution's per-sample gradients from the latest backward pass, by the gradient that it brought
+    #: A convolution's per-sample gradients from the latest backward pass, keyed by the gradient at its output
     filter_gradients: ByWeight
 
 
 def layers_of(network: nn.Module) -> list[nn.Module]:
-    """Return the layers that can be followed. One with buffers is left out, since calling it again could change them."""
+    """Return the leaf layers that have parameters. Those with buffers are left out, as another call could change them."""
     return [layer for layer in network.modules() if [*layer.parameters()] and not [*layer.children(), *layer.buffers()]]
 
 
 @contextlib.contextmanager
 def recording(layers: Sequence[nn.Module], for_backward: bool = False) -> Iterator[list[Use]]:
-    """Collect the calls of some layers that map one tensor to one tensor, with a gradient.
+    """Record the calls of these layers that map one tensor to one tensor that requires a gradient.
 
-    :param for_backward: Whether a backward pass to the weights will follow, whose work the Jacobian can share.
+    :param for_backward: Whether a backward pass to the weights will follow, so that the Jacobian can reuse its work.
     """
     uses: list[Use] = []
 
@@ -50,7 +50,7 @@ def recording(layers: Sequence[nn.Module], for_backward: bool = False) -> Iterat
 
 
 def scale_rows(tensor: Tensor, factors: Tensor) -> Tensor:
-    """Multiply each row of (n, ...) by its own of n factors."""
+    """Multiply row i of an (n, ...) tensor by ``factors[i]``."""
     return tensor * factors.view(-1, *[1] * (tensor.dim() - 1))
 
 
@@ -59,7 +59,7 @@ def layer_terms(
 ) -> dict[Tensor, list[Term]]:
     """Return what each call of a layer adds to the Jacobian.
 
-    :param gradients: At each call's output. Each row of them, times its own of n factors, is that row's sensitivities.
+    :param gradients: The gradient at each call's output. Row i of it, times ``factors[i]``, is that row's sensitivities.
     """
     terms = defaultdict(list)
     for (layer, inputs, _, kept), gradient in zip(uses, gradients, strict=True):
@@ -88,7 +88,7 @@ def _is_plain_convolution(layer: nn.Module, inputs: Tensor) -> bool:
 
 
 def _filter_gradients(layer: nn.Conv2d, inputs: Tensor, sensitivities: Tensor) -> Tensor:
-    """With each sample as a group of channels, one convolution gives the gradients of all, (n, size of the weight)."""
+    """Return the per-sample gradients, (n, size of the weight), from one convolution that treats each sample as a group."""
     n, (filters, *shape) = len(inputs), layer.weight.shape
     inputs, sensitivities = inputs.flatten(0, 1)[None], sensitivities.flatten(0, 1)[None]
     geometry = layer.stride, layer.padding, layer.dilation, n * layer.groups
@@ -96,7 +96,7 @@ def _filter_gradients(layer: nn.Conv2d, inputs: Tensor, sensitivities: Tensor) -
 
 
 class _Convolved(th.autograd.Function):
-    """Takes a convolution's place in the graph. Its ``.grad`` is the sum of the per-sample gradients, which are kept."""
+    """Replaces a convolution in the graph, to keep its per-sample gradients. Their sum is the weight's usual gradient."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, layer: nn.Conv2d, kept: ByWeight, inputs: Tensor, weight: Tensor, _: Any) -> Tensor:
@@ -117,10 +117,10 @@ class _Convolved(th.autograd.Function):
 
 
 def _per_sample_terms(layer: nn.Module, parameters: Sequence[Tensor], inputs: Tensor, outputs: Tensor) -> dict[Tensor, Term]:
-    """Differentiate any layer one sample at a time. One that cannot be is left to the row-by-row passes."""
+    """Return any layer's per-sample gradients. If ``vmap`` fails, return none, so that row-by-row passes are used."""
 
     def projection(values: list[Tensor], sample: Tensor, sensitivity: Tensor) -> Tensor:
-        with Substituting(parameters, values):  # The sensitivities are those before the layer's hooks, so these are left out.
+        with Substituting(parameters, values):  # Skip the layer's hooks, since the sensitivities were recorded before them.
             return (layer.forward(sample[None]) * sensitivity).sum()
 
     try:

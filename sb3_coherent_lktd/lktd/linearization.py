@@ -1,4 +1,4 @@
-"""Get the Jacobian of any torch network, through public hooks, from a single backward pass wherever that is possible."""
+"""Compute the Jacobian of any torch network through public hooks, with a single backward pass where possible."""
 
 import contextvars
 import functools
@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from sb3_coherent_lktd.core.jacobian import ByWeight, Jacobian, Linearizable, Linearized, Term, norm
 from sb3_coherent_lktd.lktd.layers import Use, layer_terms, layers_of, recording, scale_rows
 
-#: Relative error above which a Jacobian is taken to be wrong, and not just rounded.
+#: The relative error above which a Jacobian counts as wrong. Smaller errors are put down to rounding.
 TOLERANCE = 1e-2
-#: Whether this thread's calls of a network are our own, and so no part of a user's loss
+#: Whether LKTD itself is calling the network in this thread, in which case the call is not part of a user's loss
 is_own_call = contextvars.ContextVar("is_own_call", default=False)
 
 
 def own_call(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a function with gradients, and with every optimizer's hooks at rest."""
+    """Call a function with gradients enabled, and without any LKTD optimizer tracing the call."""
     context = contextvars.copy_context()
     context.run(is_own_call.set, True)
     with th.enable_grad():
@@ -37,13 +37,13 @@ def pull_back(output: Tensor, directions: Tensor, parameters: Sequence[Tensor]) 
 
 
 def rounding(jacobian: Jacobian, factors: Tensor) -> float:
-    """Rows can cancel in Jᵀ times some factors, so the scale of its rounding error is that of the unsigned sum."""
+    """Return the scale of the rounding error in Jᵀ times ``factors``. Rows can cancel, so it sums their magnitudes."""
     return 1e-3 * (jacobian.squared_lengths().sqrt() @ factors.abs()).item()
 
 
 def mistaken(jacobian: Jacobian, output: Tensor, directions: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Return those parameters whose block of a Jacobian is missing or is not what autograd finds."""
-    # Arbitrary weights for the rows, which leave the random generators as they are
+    """Return the parameters whose block of the Jacobian is missing or disagrees with autograd."""
+    # The rows get arbitrary but deterministic weights, so that the check does not advance the random generators.
     factors = th.cos(2.4 * th.arange(len(output))).to(output)
 
     def holds(parameter: Tensor, exact: Tensor) -> bool:
@@ -56,11 +56,11 @@ def mistaken(jacobian: Jacobian, output: Tensor, directions: Tensor, parameters:
 
 
 class Differentiator:
-    """Differentiates each row of an output, given the layer calls that led to it.
+    """Computes the gradient of each row of an output, given the layer calls that produced it.
 
     If no layer mixes the rows of a batch, one backward pass gives every row's sensitivities to every layer's output.
-    Whether that holds is checked against autograd. A parameter that fails, such as one before a batch normalization
-    or one that is used outside its layer, gets one backward pass for each row from then on.
+    This assumption is checked against autograd. A parameter that fails the check, such as one before a batch normalization or
+    one that is used outside its layer, gets one backward pass for each row from then on.
     """
 
     def __init__(self) -> None:
@@ -69,7 +69,10 @@ class Differentiator:
         self._modes: list[bool] = []
 
     def check_is_due(self, networks: Iterable[nn.Module]) -> bool:
-        """It is at steps 0 to 4, 8, 16 ... 256, at every 256th after those, and when a network changes its mode."""
+        """Return whether to check this step against autograd.
+
+        Checks are at steps 0 to 4, 8, 16 ... 256, at every 256th step after that, and when a network's training mode changes.
+        """
         if (modes := [network.training for network in networks]) != self._modes:
             self._modes, self.next_check = modes, self.steps
         return self.next_check <= self.steps
@@ -80,7 +83,7 @@ class Differentiator:
         self.steps += 1
 
     def jacobian(self, output: Tensor, uses: list[Use], parameters: list[Tensor], check: bool, directions: Tensor) -> Jacobian:
-        """Return the Jacobian of the n values ``(directions * output)[i].sum()``. It needs the graph until it is read.
+        """Return the Jacobian of the n values ``(directions * output)[i].sum()``. It is lazy, so the graph must stay alive.
 
         :param check: Whether to spend another backward pass on checking the layers' terms.
         """
@@ -113,7 +116,10 @@ class Differentiator:
 
 
 class _OnGraph(Jacobian):
-    """Algorithm 2 needs only products with Jᵀ, which autograd gives for any network in one pass. So the terms wait."""
+    """A Jacobian that computes its terms lazily.
+
+    Algorithm 2 needs only products with Jᵀ, which autograd gives for any network in one pass.
+    """
 
     def __init__(self, find_terms: Callable[[], dict[Tensor, list[Term]]], pull: Callable[[Tensor], ByWeight]) -> None:
         self._find_terms, self._pull = find_terms, pull
@@ -127,9 +133,9 @@ class _OnGraph(Jacobian):
 
 
 class Linearizer:
-    """Gives any network the ``linearize`` protocol.
+    """Implements the ``linearize`` protocol for any network.
 
-    A network's own ``linearize`` is used while it agrees with autograd, which a user's hook or override may prevent.
+    A network's own ``linearize`` is used as long as it agrees with autograd. A user's hook or override can make them differ.
     """
 
     def __init__(self, network: nn.Module) -> None:
@@ -137,7 +143,7 @@ class Linearizer:
         self.differentiator, self._trusted = Differentiator(), False
 
     def follow(self, network: nn.Module) -> None:
-        """Go on with a network that may have changed."""
+        """Switch to a network that may have changed, and check it against autograd at the next step."""
         self.network, self.differentiator.next_check = network, 0
 
     def linearize(self, inputs: Any) -> Linearized:

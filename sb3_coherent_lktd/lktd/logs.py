@@ -1,4 +1,4 @@
-"""What the logs say of the TD errors and of the sampler's steps."""
+"""Metrics of the TD errors and of the sampler's steps."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class RunningMeans:
-    """Named means over the last ``memory`` or so values."""
+    """Named moving averages over roughly the last ``memory`` values."""
 
     def __init__(self, memory: int) -> None:
         self.memory = memory
@@ -15,7 +15,7 @@ class RunningMeans:
         self.means: dict[str, float] = {}
 
     def add(self, weight: int = 1, **values: float) -> None:
-        """Add values that each stand for ``weight`` of them."""
+        """Add one value for each name, counted as ``weight`` observations."""
         self.count += weight
         for name, value in values.items():
             mean = self.means.get(name, value)
@@ -29,7 +29,7 @@ class RunningMeans:
 
 
 class StepMeans(RunningMeans):
-    """The errors, and the squared changes that a step's drift and its noise make in the outputs."""
+    """Running means of the errors, and of the squared changes in the outputs due to a step's drift and to its noise."""
 
     def add_step(self, errors: Tensor, moved: Tensor, drifted: Tensor) -> None:
         squares = {"squared_drift": drifted.square().mean().item(), "squared_noise": (moved - drifted).square().mean().item()}
@@ -37,7 +37,7 @@ class StepMeans(RunningMeans):
             self.add_errors(errors, 1, **squares)
 
     def misfit(self, td_error_std: float) -> float:
-        """Return how many times σ the errors are, or 0 if the noise still has a tenth of the drift's effect."""
+        """Return the RMS error divided by σ, or 0 if the noise moves the outputs at least a tenth as much as the drift."""
         if not self.count or self.means["squared_drift"] <= 100 * self.means["squared_noise"]:
             return 0.0
         return math.sqrt(self.means["squared_error"]) / td_error_std
@@ -61,10 +61,11 @@ def record_steps(logger: Logger, steps: StepMeans) -> None:
 
 
 class ErrorScale:
-    """Replaces a default σ that is far from what suits the largest TD errors so far.
+    """Adapts the default σ when it is far from the value that suits the largest TD errors so far.
 
-    A step's gain depends on εJJᵀ / σ². In a network of three layers J grows as the values to the power 2/3, so σ has
-    to as well. Errors of 2 go with the defaults. Small errors get more time, since a first reward may be late.
+    The Kalman gain depends on εJJᵀ / σ². In a network of three layers, J grows as the Q-values to the power 2/3, so σ has to
+    grow in the same way. The defaults suit errors of about 2. σ is lowered only after a longer wait than it is raised, because
+    the first reward may come late.
     """
 
     def __init__(self, td_error_std: float, step_size: float) -> None:
@@ -75,7 +76,8 @@ class ErrorScale:
         present = math.sqrt(errors.means["squared_error"])
         self.largest = max(self.largest, present)
         if errors.count >= 100:
-            # The first errors show large rewards at once. Small ones are hidden by the untrained network's own values.
+            # Large rewards show in the very first errors. Small ones are hidden at first by the untrained network's outputs,
+            # so σ is lowered only on the evidence of later errors.
             self.largest_settled = max(self.largest_settled, present)
             if self.td_error_std < self._suited(self.largest) / 6:
                 self.td_error_std = self._suited(self.largest)

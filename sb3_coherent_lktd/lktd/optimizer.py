@@ -20,21 +20,21 @@ from sb3_coherent_lktd.lktd.settings import ARGUMENTS, PER_GROUP, SAMPLER, Group
 from sb3_coherent_lktd.lktd.tracer import BackwardTracer
 
 MEASURE_INTERVAL = 50
-#: At the default temperature one forecast stands for so many steps, or for fewer if the prior would otherwise shrink the
-#: weights by more than this share at once.
+#: At the default temperature, one forecast covers ``FORECAST_INTERVAL`` steps. It covers fewer if the prior would otherwise
+#: shrink the weights by more than the fraction ``MAX_DECAY`` at once.
 FORECAST_INTERVAL, MAX_DECAY = 16, 0.01
-#: With these in a saved group, a stock model's Adam can take our state in ``set_parameters`` and go on.
+#: These are added to each saved group, so that a stock model's Adam can load our state in ``set_parameters`` and still step.
 _ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0}
-#: From the settings and the noise to one batch's increments, and Algorithm 2's offsets
+#: A function from the settings and the noise to one batch's increments and Algorithm 2's offsets
 _Step = Callable[[langevin.StepSettings, langevin.Noise], tuple[ByWeight, Tensor | None]]
 
 
 class LKTD(th.optim.Optimizer):
     """The sampler of *A Sampling Framework for Value-Based Reinforcement Learning*: a forecast, then an analysis.
 
-    Use it as any optimizer. The loss has to be the batch mean of half squared errors, or of Huber errors, in one output
-    of the network for each row. The step is read off the backward pass and not from ``.grad``, so clipping leaves it alone.
-    The defaults suit stock DQN, at the learning rates that it has with Adam.
+    Use it like any torch optimizer. The loss has to be the batch mean of half squared errors, or of Huber errors, and use one
+    output of the network for each row. The step is computed from hooks on the backward pass and not from ``.grad``, so
+    gradient clipping has no effect on it. The defaults suit stock DQN, at the learning rates that it uses with Adam.
 
     :param params: Parameters, or groups of them. A group may have its own ``lr``, ``temperature`` and ``prior_std``.
     :param lr: The step size ε.
@@ -43,14 +43,14 @@ class LKTD(th.optim.Optimizer):
     :param prior_std: σθ, the standard deviation of each parameter's Gaussian prior.
     :param td_error_std: σ, the standard deviation of the observation noise.
     :param method: ``"kalman"`` is Algorithm 1, on the network's Jacobian. ``"augmented"`` is Algorithm 2.
-    :param alpha: Algorithm 2's α, the share of σ² that lies between the network and the auxiliary state.
-    :param inner_steps: Algorithm 2's K. More than one needs a closure.
+    :param alpha: Algorithm 2's α, the fraction of σ² that lies between the network's output and the auxiliary state.
+    :param inner_steps: Algorithm 2's K, the number of inner steps on each batch. More than one needs a closure.
     :param inner_decay: Inner step k has size ε / k^``inner_decay``.
-    :param population: How many observations one batch stands for. ``None`` is the batch itself.
-    :param loss_scale: The loss over the mean of half squared errors: 2 for ``mse_loss``.
+    :param population: The number of observations that one batch represents in the likelihood. ``None`` is the batch size.
+    :param loss_scale: The ratio of the loss to the mean of half squared errors, which is 2 for ``mse_loss``.
     """
 
-    #: The temperature that nobody has chosen, or ``None`` if one was given
+    #: The temperature that counts as the default, or ``None`` if the user gave a temperature
     default_temperature: float | None = SamplerSettings.temperature
 
     def __init__(
@@ -81,9 +81,9 @@ class LKTD(th.optim.Optimizer):
 
     def _start(self) -> None:
         self._tracer, self._steps = BackwardTracer(), 0
-        #: What ``population="replay"`` stands for, which only a model can say
+        #: Returns the replay buffer's size for ``population="replay"``. The model sets it, since only the model knows that.
         self.replay_size: Callable[[], int | None] = lambda: None
-        #: The errors, and the squared changes that drift and noise make in the outputs, at every 50th step.
+        #: The errors, and the squared changes in the outputs due to drift and to noise, measured at every 50th step
         self.measurements = StepMeans(memory=10)
 
     @property
@@ -91,7 +91,7 @@ class LKTD(th.optim.Optimizer):
         return all(group["temperature"] == self.default_temperature for group in self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group. The first decides the settings that all share."""
+        """Add a parameter group. The first group determines the settings that all groups share."""
         given = checks.read_all(ARGUMENTS, {name: param_group[name] for name in ARGUMENTS if name in param_group})
         for first in self.param_groups[:1]:
             for name in given.keys() - PER_GROUP:
@@ -113,10 +113,11 @@ class LKTD(th.optim.Optimizer):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load as in torch. Of another kind of optimizer, only the learning rate is taken.
+        """Load a state as in torch. If another class of optimizer saved it, only the learning rate is taken.
 
-        SB3 loads the state after it has built the policy. So over the state of a policy's optimizer, an argument wins that
-        is neither the default nor what that one was built with.
+        SB3 builds the policy first and then loads the state, which would undo any argument that the user changed on loading.
+        So for a policy's optimizer, a constructor argument overrides the saved state if it differs both from the default and
+        from the argument that the saved optimizer was built with.
         """
         if "prior_std" not in (first := state_dict["param_groups"][0]):
             self.param_groups[0]["lr"] = first["lr"]
@@ -132,7 +133,7 @@ class LKTD(th.optim.Optimizer):
         return super().__getstate__() | kept | {"param_groups": [group.own for group in groups]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Serve ``load_state_dict``, and copies, which need their own hooks. Both bring the groups as plain dicts."""
+        """Restore the state for ``load_state_dict`` or for a copy, which needs its own hooks. Groups arrive as plain dicts."""
         super().__setstate__({"settings": getattr(self, "settings", SamplerSettings())} | state)
         saved, first = self.param_groups, self.param_groups[0]
         shared = {name for name in first.keys() & SAMPLER if all(group.get(name) == first[name] for group in saved)}
@@ -143,7 +144,7 @@ class LKTD(th.optim.Optimizer):
             self._tracer.add([parameter for group in saved for parameter in group["params"]])
 
     def follow(self, network: nn.Module) -> None:
-        """Name the module whose outputs the loss is made of. Otherwise it is found when it is first called."""
+        """Set the module whose outputs the loss is computed from. Otherwise it is detected when it is first called."""
         self._tracer.follow(network)
 
     @th.no_grad()
@@ -161,10 +162,10 @@ class LKTD(th.optim.Optimizer):
 
     @th.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, *, residuals: Callable[[], Tensor] | None = None) -> Any:
-        """Take one stage of the algorithm. If that fails, the weights are as they were.
+        """Run one stage of the algorithm. If it raises, the weights are unchanged.
 
-        :param closure: Computes the loss, calls ``backward`` and returns the loss. Or it returns a ``Linearization``.
-        :param residuals: In place of a loss and its ``backward``: returns the n errors, target minus prediction,
+        :param closure: Computes the loss, calls ``backward`` and returns the loss. It may instead return a ``Linearization``.
+        :param residuals: An alternative to a loss and its ``backward``. It returns the n errors, target minus prediction,
             with their graph. This is faster, and they may be any function of the parameters.
         :return: What ``closure`` returns, or the errors, before the step.
         """
@@ -206,10 +207,11 @@ class LKTD(th.optim.Optimizer):
         return result, self._tracer.from_backward(self.param_groups[0]["loss_scale"])
 
     def _draw_forecasts(self) -> int:
-        """Return how many steps the forecast of this one stands for, which may be none.
+        """Return the number of steps that this step's forecast covers, or 0 if it has no forecast.
 
-        The forecast costs as much as the analysis, and at the default temperature it hardly matters. So one step in k has a
-        forecast, with k times the decay and the variance. The steps are drawn at random, so that there is no count to save.
+        The forecast costs as much as the analysis, and has little effect at the default temperature. So only one step in k has
+        a forecast, with k times the weight decay and the variance. Those steps are chosen at random, so that no counter has to
+        be saved with the model.
         """
         if self.settings.method != "kalman" or not self.has_default_temperature:
             return 1
@@ -218,7 +220,7 @@ class LKTD(th.optim.Optimizer):
         return interval if th.rand(()).item() * interval < 1 else 0
 
     def _move(self, linearization: Linearization, offsets: Tensor | None, decay: float) -> Tensor | None:
-        """Take Algorithm 1's step, or an inner one of Algorithm 2, whose offsets come in and go out."""
+        """Take a step of Algorithm 1, or an inner step of Algorithm 2. For Algorithm 2, return the updated offsets."""
         errors, rows = linearization.errors, []
         for group in self.param_groups:
             values = decay * group["lr"], group["prior_std"], group["temperature"]
@@ -242,14 +244,15 @@ class LKTD(th.optim.Optimizer):
             own = {weight for weight, *_, its in rows if its == temperature}
             tempered = step(settings._replace(temperature=temperature), noise)[0]
             increments |= {weight: increment for weight, increment in tempered.items() if weight in own}
-        if not math.isfinite(length := norm([errors, *increments.values()])):  # One check, as a GPU has to wait for each.
+        if not math.isfinite(length := norm([errors, *increments.values()])):  # Check only once, as each check syncs a GPU.
             checks.check_finite("loss", errors.dot(errors).item())
             checks.check_finite("weights after an LKTD step (lower the learning rate, or raise `td_error_std`)", length)
         if is_measured and settings.forecasts:
             self._measure(step, linearization, settings, noise)
         if increments:
             th._foreach_add_([*increments], [*increments.values()])
-        # If all of a step's memory were freed, it would go back to the system, and be faulted in again at every step.
+        # Keep the increments alive. If all of a step's memory were freed, the allocator would return it to the operating
+        # system, and every step would pay for page faults.
         self._last_increments = increments
         return next_offsets
 
@@ -265,14 +268,14 @@ class LKTD(th.optim.Optimizer):
         if self.settings.method != "kalman":
             start = th.zeros_like(errors) if offsets is None else offsets
             return langevin.augmented_step(weights, linearization, settings, noise, start, self.settings.alpha)
-        terms = jacobian.terms  # Finding them may take autograd. The rest is plain arithmetic, and faster without it.
+        terms = jacobian.terms  # This may need autograd. The rest does not, and is faster in inference mode.
         with th.inference_mode():
             return langevin.kalman_step(weights, Linearization(errors, Jacobian(terms)), settings, noise), None
 
     def _measure(
         self, step: _Step, linearization: Linearization, settings: langevin.StepSettings, noise: langevin.Noise
     ) -> None:
-        """Record how far a step with its own forecast moves the outputs, with its noise and without."""
+        """Record how far a step with a one-step forecast would move the outputs, both with and without its noise."""
         moved, drifted = (
             step(settings._replace(forecasts=1, temperature=each), noise)[0] for each in (settings.temperature, 0)
         )

@@ -19,13 +19,13 @@ _SLOPES: dict[type, Callable[[Tensor], Tensor]] = {nn.ReLU: th.sign, nn.Tanh: la
 
 
 def _is_unaltered(module: nn.Module) -> bool:
-    """Whether a call of it runs no code of a user's. The optimizer's own hooks do nothing without gradients."""
+    """Return whether calling the module runs no user code. The optimizer's own hooks do nothing without gradients."""
     hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
     return "forward" not in vars(module) and all(isinstance(hook, WeakCall) for hook in hooks)
 
 
 class LKTDQNetwork(QNetwork):
-    """DQN's Q-network, which knows its Jacobian in closed form while it is an MLP with ReLU or tanh on fixed features."""
+    """DQN's Q-network, with a closed-form Jacobian when it is a ReLU or tanh MLP on a parameter-free features extractor."""
 
     def linearize(self, observations: PyTorchObs) -> Linearized | None:
         modules: list[Any] = [*self.q_net.children()]
@@ -57,7 +57,7 @@ class LKTDPolicy(DQNPolicy):
         super().__init__(*args, optimizer_class=optimizer_class, **kwargs)  # type: ignore[misc]
 
     def __getattr__(self, name: str) -> Any:
-        if name == "quantile_net":  # The first thing that QR-DQN asks of its policy
+        if name == "quantile_net":  # This is the first attribute that QR-DQN reads from its policy.
             raise ValueError(f"LKTD cannot train QRDQN's quantiles. {WHAT_WORKS}")
         return super().__getattr__(name)
 
@@ -67,11 +67,11 @@ class LKTDPolicy(DQNPolicy):
             self.optimizer.follow(self.q_net)
 
     def set_training_mode(self, mode: bool) -> None:
-        if not mode == self.training == self.q_net.training:  # SB3 asks at every step, and torch would visit every module.
+        if not mode == self.training == self.q_net.training:  # SB3 calls this at every step, and torch visits every module.
             super().set_training_mode(mode)
 
     def make_q_net(self) -> QNetwork:
-        # Another base of the user's class overrides `make_q_net`.
+        # If another base of the user's class overrides `make_q_net`, use that override.
         if super().make_q_net != DQNPolicy.make_q_net.__get__(self):
             return super().make_q_net()
         return LKTDQNetwork(**self._update_features_extractor(self.net_args)).to(self.device)

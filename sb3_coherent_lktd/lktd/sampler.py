@@ -1,4 +1,4 @@
-"""From a replay buffer's samples to the TD errors of eq. 6 or 23 and their Jacobian, which ``optimizer.py`` steps on."""
+"""Turn replay samples into the TD errors of eq. 6 or 23 and their Jacobian, which are the input of the LKTD optimizer."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,21 +17,21 @@ from sb3_coherent_lktd.lktd.arguments import LKTDSettings
 from sb3_coherent_lktd.lktd.linearization import Linearizer
 from sb3_coherent_lktd.lktd.optimizer import LKTD
 
-#: Most transitions, and most numbers in their observations, that are sampled at once for several batches
+#: When several batches are sampled at once, these limit the number of transitions and the total size of their observations.
 SAMPLE_ROWS, SAMPLE_NUMBERS = 512, 2**17
 
 
 class Transitions(NamedTuple):
-    """Samples of a replay buffer, with what their TD targets are made of."""
+    """A batch of replay samples, with everything that is needed to compute their TD targets."""
 
     observations: Any
     actions: Tensor
     next_observations: Any
     rewards: Tensor
     discounts: Tensor
-    #: SARSA's or the best that are allowed, or ``None`` for the best of all
+    #: SARSA's next actions, or the best unmasked ones. ``None`` takes the maximum over all actions.
     next_actions: Tensor | None
-    #: The semi-gradient's, or ``None`` for the true gradient
+    #: The precomputed targets of the semi-gradient, or ``None`` for the true gradient
     fixed_targets: Tensor | None = None
 
     def targets(self, next_values: Tensor) -> Tensor:
@@ -39,7 +39,10 @@ class Transitions(NamedTuple):
 
 
 def batches_at_once(buffer: Any, batch_size: int) -> int:
-    """Return how many batches one call of ``sample`` may stand for. Only SB3's own flat buffers draw each row alone."""
+    """Return how many batches can be drawn with one call of ``sample``.
+
+    It is more than 1 only for SB3's own non-Dict buffers, which are known to sample each row independently.
+    """
     own = (ReplayBuffer._get_samples, NStepReplayBuffer._get_samples)
     if type(buffer).sample is not ReplayBuffer.sample or type(buffer)._get_samples not in own:
         return 1
@@ -51,7 +54,7 @@ def _one_hot(actions: Tensor, values: Tensor) -> Tensor:
 
 
 class Sampler:
-    """Moves a Q-network by one stage of its optimizer for each batch, and keeps what the logs say of that."""
+    """Updates a Q-network with one optimizer step for each batch, and keeps the metrics of those updates."""
 
     def __init__(self, network: nn.Module, settings: LKTDSettings) -> None:
         self.settings, self.linearizer = settings, Linearizer(network)
@@ -62,7 +65,7 @@ class Sampler:
     def batches(
         self, samples: Any, next_actions: Tensor | None, count: int, gamma: float, target: nn.Module
     ) -> list[Transitions]:
-        """Cut a replay buffer's samples into equal batches. The target network fixes the semi-gradient's targets."""
+        """Split replay samples into ``count`` equal batches. The semi-gradient's targets come from the target network."""
         discounts = ((1 - samples.dones) * (gamma if samples.discounts is None else samples.discounts)).flatten()
         rewards, discounts = samples.rewards.flatten().float(), discounts.float()  # A NumPy gamma makes them float64.
         actions = samples.actions.flatten()
@@ -75,7 +78,7 @@ class Sampler:
         return [Transitions(*row) for row in zip(*columns, strict=True)]
 
     def update(self, optimizer: th.optim.Optimizer, batch: Transitions) -> Tensor:
-        """Return the batch's errors before the step."""
+        """Take one optimizer step, and return the batch's errors from before it."""
         if not isinstance(optimizer, LKTD):
             return self._descend(optimizer, batch)
         errors = []
@@ -100,13 +103,13 @@ class Sampler:
         return Linearization(targets - td.chosen(values, batch.actions), jacobian)
 
     def _clipped(self, linearization: Linearization) -> Linearization:
-        """Scale the errors and not their Jacobian, so that the gradient of their mean square is no longer than the limit."""
+        """Clip the gradient of the mean squared error to ``max_grad_norm``, by scaling the errors and not their Jacobian."""
         (errors, jacobian), limit = linearization, self.settings.max_grad_norm
         length = norm([part for key, part in jacobian.transposed_times(2 * errors / len(errors)).items() if key.requires_grad])
         return Linearization(errors * (limit / max(length, limit)), jacobian)
 
     def _descend(self, optimizer: th.optim.Optimizer, batch: Transitions) -> Tensor:
-        """Give any other optimizer the clipped gradient of the mean squared error (eq. 43)."""
+        """Step an optimizer other than LKTD, on the clipped gradient of the mean squared error (eq. 43)."""
         network, targets = self.linearizer.network, batch.fixed_targets
         values = td.chosen(network(batch.observations), batch.actions)
         errors = (batch.targets(network(batch.next_observations)) if targets is None else targets) - values

@@ -17,10 +17,10 @@ from sb3_coherent_lktd.lktd.dqn import LKTDDQN
 
 
 class LKTDSARSA(LKTDDQN):
-    """:class:`LKTDDQN` with the SARSA rule of eq. 6: the target has the value of the action that was taken next.
+    """:class:`LKTDDQN` with the SARSA rule of eq. 6: the target uses the Q-value of the action that was taken next.
 
-    It takes the same arguments. That action is chosen as soon as its observation arrives, and stored with the transition.
-    Where an episode is truncated there is none, so one is drawn from the behaviour policy at the last observation.
+    It takes the same arguments. The next action is chosen as soon as its observation arrives, and stored with the transition.
+    A truncated episode has no next action, so one is sampled from the behaviour policy at its last observation.
     """
 
     #: The observations that the next actions were chosen for, and those actions.

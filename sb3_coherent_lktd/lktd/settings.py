@@ -25,7 +25,7 @@ class SamplerSettings(Settings):
 SAMPLER = SamplerSettings.readers()
 #: All of the optimizer's arguments
 ARGUMENTS = SAMPLER | {"lr": checks.non_negative, "loss_scale": checks.positive}
-#: A parameter group may have its own of these. The others describe the observations, which all groups share.
+#: A parameter group may have its own values of these. The other settings describe the observations, so all groups share them.
 PER_GROUP = ("lr", "temperature", "prior_std")
 
 
@@ -36,7 +36,7 @@ def _read(name: str, value: Any) -> Any:
 
 
 class Group(MutableMapping[str, Any]):
-    """A parameter group. It reads and writes its optimizer's settings, except for what it holds in ``own``."""
+    """A parameter group that reads and writes its optimizer's shared settings, except for the values in ``own``."""
 
     def __init__(self, optimizer: Any, values: dict[str, Any], leave_out: set[str]) -> None:
         self.optimizer = optimizer

@@ -1,4 +1,4 @@
-"""Read the errors and their Jacobian off an ordinary ``loss.backward()``, with hooks on the network."""
+"""Recover the errors and their Jacobian from an ordinary ``loss.backward()``, using hooks on the network."""
 
 import contextlib
 import functools
@@ -25,13 +25,14 @@ WHAT_WORKS = "LKTD fits one value for each row of a batch: use it with DQN, LKTD
 
 
 class _Pass(NamedTuple):
-    """What a backward pass showed of one call of the network: ∂loss/∂q for one output q in each row, and q's Jacobian."""
+    """The result of a backward pass through one network call: ∂loss/∂q for one output q in each row, and q's Jacobian."""
 
     gradients: Tensor
     jacobian: Callable[[], Jacobian]
 
 
-#: An optimizer is handed parameters, and not their network. The tracers that have yet to see its first call share one hook.
+#: An optimizer receives parameters but not their network. So a tracer finds its network by watching module calls, through one
+#: global hook that all waiting tracers share.
 _waiting: weakref.WeakSet["BackwardTracer"] = weakref.WeakSet()
 _offered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _global_hook: list[RemovableHandle] = []
@@ -71,11 +72,11 @@ class BackwardTracer:
         self._parameters: list[Tensor] = []
         self._differentiator = linearization.Differentiator()
         self._layers: dict[nn.Module, list[nn.Module]] = {}
-        # The backward passes since the last step, or the reason why one cannot be used. A loss may have two, so a third is
-        # kept only to be refused.
+        # Each item is a backward pass since the last step, or the reason why that pass cannot be used. A valid loss has at
+        # most two passes, so a third is kept only in order to raise an error.
         self._passes: deque[_Pass | str] = deque(maxlen=3)
         self._calls: dict[int, tuple[contextlib.ExitStack, list[Use]]] = {}  # by thread
-        # The parameters, if the last check found the factored Jacobian exact for all of them
+        # This holds the parameters if the last check found the factored Jacobian exact for all of them, and otherwise None.
         self._covered: set[Tensor] | None = None
         self._handles: list[RemovableHandle] = []
         weakref.finalize(self, _remove, self._handles)
@@ -89,7 +90,7 @@ class BackwardTracer:
         return [*self._layers]
 
     def add(self, parameters: list[Tensor]) -> None:
-        """Wait for a module that holds these parameters to be called."""
+        """Add parameters, and start watching for a call of the module that holds them."""
         self._parameters += parameters
         if self._missing():
             _waiting.add(self)
@@ -98,21 +99,24 @@ class BackwardTracer:
             _global_hook.append(register_module_forward_pre_hook(_offer))
 
     def consider(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        """Take the outermost module that holds our parameters, unless it only wraps one that does beside other networks."""
+        """Attach to a module that is being called, if it holds parameters that no traced network has.
+
+        The outermost such module is used, unless it only wraps a child that holds those parameters alongside other networks.
+        """
         held = {*trained(module.parameters())}
         found = held & self._missing()
         wraps = not held <= {*self.parameters} and any(found <= {*child.parameters()} for child in module.children())
         if found and not wraps and not isinstance(module, th.jit.ScriptModule):
             if isinstance(module, BaseModel):
                 refuse_actor(type(module).__name__, hasattr(module, "action_dist"), module.action_space)
-            # A part of this network may have been called, and taken for one, before it.
+            # A submodule may have been called earlier and mistaken for the whole network. If so, this module replaces it.
             self._attach([*(network for network in self._layers if network not in {*module.modules()}), module])
-            self._before_call(module, inputs)  # This call's own hooks were listed before ours was added.
+            self._before_call(module, inputs)  # torch collected this call's hooks before ours was added, so run it here.
             if not self._missing():
                 self._end_search()
 
     def follow(self, network: nn.Module) -> None:
-        """Follow this network and no other."""
+        """Trace only this network, and stop searching for others."""
         self._end_search()
         self._attach([network])
 
@@ -129,7 +133,7 @@ class BackwardTracer:
         known = [*self._layers]
         with recording([layer for layers in self._layers.values() for layer in layers]) as uses:
             errors = linearization.own_call(residuals)
-        if [*self._layers] != known:  # That call found the network, too late to record its layers.
+        if [*self._layers] != known:  # The network was found during that call, too late to record its layers.
             return self.from_function(residuals)
         if not (isinstance(errors, Tensor) and errors.requires_grad and errors.dim() and errors.numel() == len(errors)):
             raise ValueError("`residuals` must return a tensor of one error for each row, with its gradient.")
@@ -161,7 +165,7 @@ class BackwardTracer:
         return Linearization(gradients * (-len(gradients) / loss_scale), jacobian)
 
     def _check_against_grad(self, gradients: Tensor, jacobian: Jacobian) -> None:
-        """Refuse a loss with a part that bypasses the output. Clipping scales all of ``.grad``, so that is allowed for."""
+        """Raise if part of the loss bypasses the network's output. The check allows for clipping, which rescales ``.grad``."""
         ours = jacobian.transposed_times(gradients)
         pairs = [(p.grad.to_dense(), ours.get(p, th.zeros_like(p))) for p in self.parameters if p.grad is not None]
         length = norm([part for _, part in pairs])
@@ -189,7 +193,7 @@ class BackwardTracer:
             self._handles.append(network.register_forward_hook(WeakCall(self._after_call), always_call=True))
 
     def _before_call(self, network: nn.Module, inputs: tuple[Any, ...]) -> None:
-        self._end_call()  # Ctrl-C skips even the hooks that are always called.
+        self._end_call()  # Ctrl-C skips even `always_call` hooks, so the previous call may still be open.
         if th.is_grad_enabled() and not linearization.is_own_call.get() and not th.jit.is_tracing():
             stack, shares = contextlib.ExitStack(), not self._differentiator.check_is_due(self._layers)
             self._calls[threading.get_ident()] = stack, stack.enter_context(recording(self._layers[network], shares))
@@ -203,7 +207,8 @@ class BackwardTracer:
     def _after_call(self, network: nn.Module, inputs: tuple[Any, ...], output: Any) -> Tensor | None:
         if (uses := self._end_call()) is None or not (isinstance(output, Tensor) and output.requires_grad):
             return None
-        # The hook lies on a copy, so it runs while the graph is whole, and its own backward passes do not set it off.
+        # Hook a copy of the output. The hook then runs before the graph is freed, and its own backward passes from the
+        # original output do not trigger it again.
         copy = output.clone()
         copy.register_hook(functools.partial(self._on_backward, output, uses))
         return copy
@@ -215,7 +220,8 @@ class BackwardTracer:
             self._passes.append("the network's output has no batch axis.")
             return
         rows = gradient.detach().reshape(len(gradient), -1)
-        # An error of exactly 0 hides which output was meant. That row's Jacobian is 0, and it drops out.
+        # If a row's error is exactly 0, its gradient does not show which output the loss used. That row gets a Jacobian of 0,
+        # and so has no effect on the step.
         if (most := int(rows.count_nonzero(1).max())) > 1 and rows.isfinite().all():
             self._passes.append(
                 f"it depends on {most} of the network's outputs in one row of the batch, which rules out quantile "
@@ -229,7 +235,7 @@ class BackwardTracer:
             directions = (gradient != 0).to(gradient.dtype)
             terms = self._differentiator.jacobian(output, uses, parameters, check, directions).terms
             self._covered = None if self._differentiator.row_by_row or not terms else {*parameters}
-        # A step that has been checked is overheard as any other, so that its rounding does not depend on the checks.
+        # Checked steps also take their Jacobian from `_overhear`, so that rounding does not depend on when the checks run.
         if self._covered is not None:
             self._passes.append(_Pass(gradients, _overhear(uses, gradients, self._covered)))
         elif terms:
@@ -237,7 +243,10 @@ class BackwardTracer:
 
 
 def _overhear(uses: list[Use], gradients: Tensor, wanted: set[Tensor]) -> Callable[[], Jacobian]:
-    """Spare a backward pass: the one under way brings each layer every row's sensitivities, times that row's gradient."""
+    """Return a function that builds the Jacobian from the backward pass in progress, which saves a second pass.
+
+    The gradient that reaches each layer is every row's sensitivities times that row's ∂loss/∂q, so dividing recovers them.
+    """
     uses = [use for use in uses if use.input.shape[:1] == gradients.shape]
     heard: dict[int, tuple[Tensor, ...]] = {}
     for index, use in enumerate(uses):

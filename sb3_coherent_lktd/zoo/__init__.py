@@ -1,1 +1,1 @@
-"""The way into RL Zoo. Importing this package does not import ``rl_zoo3``."""
+"""Integration with RL Zoo. Importing this package does not import ``rl_zoo3``."""

@@ -48,16 +48,16 @@ def register() -> None:
 
 
 def hyperparams_path(algo: str) -> Path:
-    """Return the config that ships for a Zoo name: inside an installed package, or beside it in a checkout."""
+    """Return the path of a Zoo name's bundled config, which is inside an installed package or beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
     root = package if (package / "hyperparams").is_dir() else package.parent
     return root / "hyperparams" / f"{algo}.yml"
 
 
 def find_config(path: Path, *folders: Path) -> Path | None:
-    """Return the packaged file that ``name.yml`` or ``hyperparams/name.yml`` stands for, if there is one.
+    """Return the packaged file that ``name.yml`` or ``hyperparams/name.yml`` refers to, if there is one.
 
-    :param folders: Where to look after our own.
+    :param folders: Further folders to search, after the package's own.
     """
     places = [folder / path.name for folder in (hyperparams_path("").parent, *folders)]
     return next((place for place in places if path.parent in (Path(), Path("hyperparams")) and place.is_file()), None)
@@ -73,18 +73,18 @@ def register_algorithms() -> None:
         rl_zoo3.create_test_env = utils.create_test_env = _offering_masks(utils.create_test_env)
     utils.ALGOS.update(ALGORITHMS)
     _register_control_suite(sys.argv)
-    setattr(utils, PACKAGE, sys.modules[PACKAGE])  # for `-params` values, which are evaluated there
+    setattr(utils, PACKAGE, sys.modules[PACKAGE])  # The Zoo evaluates `-params` values in that module's namespace.
 
 
 def register_experiments() -> None:
-    """Add what training and tuning need. Kept apart because ``import rl_zoo3`` alone does not load them."""
+    """Add what training and tuning need. This is separate because ``import rl_zoo3`` does not load ``exp_manager``."""
     from rl_zoo3 import exp_manager
 
     from sb3_coherent_lktd.zoo.search_spaces import CONVERTERS, SAMPLERS
 
     if hasattr(exp_manager, PACKAGE):
         return
-    setattr(exp_manager, PACKAGE, sys.modules[PACKAGE])  # for `policy_kwargs` strings, which are evaluated there
+    setattr(exp_manager, PACKAGE, sys.modules[PACKAGE])  # The Zoo evaluates `policy_kwargs` strings in that namespace.
     exp_manager.HYPERPARAMS_SAMPLER.update(SAMPLERS)
     exp_manager.HYPERPARAMS_CONVERTER.update(CONVERTERS)
     _redirect_default_config(exp_manager.ExperimentManager)
@@ -100,7 +100,10 @@ def _register_control_suite(arguments: list[str]) -> None:
 
 
 def _redirect_default_config(manager: Any) -> None:
-    """The Zoo looks for ``<algo>.yml`` in its own folder, and for a ``--conf-file`` only where the user is."""
+    """Make the Zoo find our bundled configs.
+
+    By itself it looks for ``<algo>.yml`` only in its own folder, and for a ``--conf-file`` only in the working directory.
+    """
     stock = manager.__init__
 
     @functools.wraps(stock)
@@ -115,7 +118,7 @@ def _redirect_default_config(manager: Any) -> None:
 
 
 def _train_our_class_in_parallel(callback: Any) -> None:
-    """The callback trains a copy of the model that it loads with the stock class, which knows none of our settings."""
+    """Make ``ParallelTrainCallback`` load its copy of the model with our class. The stock class would ignore our settings."""
     stock = callback._init_callback
 
     @functools.wraps(stock)
@@ -131,7 +134,7 @@ def _train_our_class_in_parallel(callback: Any) -> None:
 
 
 def _offering_masks(create_test_env: Any) -> Any:
-    """``enjoy`` and ``record_video`` pass no action masks to ``predict``."""
+    """Wrap test environments so that action masks reach ``predict``. ``enjoy`` and ``record_video`` do not pass them."""
 
     @functools.wraps(create_test_env)
     def create(*args: Any, **kwargs: Any) -> VecEnv:
@@ -142,7 +145,10 @@ def _offering_masks(create_test_env: Any) -> Any:
 
 
 def _prune_oversized_trials(manager: Any) -> None:
-    """An error in a constructor ends a whole study, and a sampler cannot know the size of a discrete action space."""
+    """Prune a trial whose model exceeds the storage limit, since the error would otherwise end the whole Optuna study.
+
+    A sampler cannot avoid such trials, because it is not told the size of a discrete action space.
+    """
     from optuna import TrialPruned
 
     stock = manager.objective

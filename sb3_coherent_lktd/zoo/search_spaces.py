@@ -36,7 +36,7 @@ def sample_coherent_tqc(trial: Trial, n_actions: int, n_envs: int, additional_ar
 
 
 def sample_coherent_td3(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
-    # The Zoo's space for TD3 is the one for SAC, and the `action_noise` that ours replaces.
+    # The Zoo's space for TD3 is SAC's plus `action_noise`. The coherent noise replaces that, so start from SAC's.
     return hyperparams_opt.sample_sac_params(trial, n_actions, n_envs, additional_args) | {
         "beta": trial.suggest_float("beta", 0.002, 0.5, log=True),
         "action_noise_std": trial.suggest_float("action_noise_std", 0.03, 0.5, log=True),
@@ -44,7 +44,7 @@ def sample_coherent_td3(trial: Trial, n_actions: int, n_envs: int, additional_ar
 
 
 def sample_coherent_dqn(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
-    # Most of the Zoo's space for DQN is what this class sets for itself.
+    # The Zoo's space for DQN is not used, because this class sets most of those hyperparameters automatically.
     return {
         "gamma": trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.99, 0.995]),
         "train_freq": trial.suggest_categorical("train_freq", [1, 2, 4, 8]),
@@ -69,7 +69,7 @@ def convert_coherent_ppo(sampled: dict[str, Any]) -> dict[str, Any]:
 
 
 def _lengthen_blocks(hyperparams: dict[str, Any]) -> dict[str, Any]:
-    """The Zoo tries minibatches as small as 4 steps, which would store a forward message for every 4."""
+    """Raise ``batch_size`` to at least 32. The Zoo tries as few as 4, which would store a forward message every 4 steps."""
     return hyperparams | {"batch_size": max(hyperparams["batch_size"], 32)}
 
 

@@ -21,7 +21,7 @@ _STEPS = {"rl_zoo3": "register_algorithms", "rl_zoo3.exp_manager": "register_exp
 
 
 class _Finder:
-    """Finds nothing itself. It has the finders behind it do that, and wraps the loader that they return."""
+    """An import hook that delegates to the later finders on ``sys.meta_path``, and wraps the loader that they return."""
 
     failed = False
 
@@ -44,7 +44,7 @@ class _Finder:
             from sb3_coherent_lktd.zoo import registration
 
             getattr(registration, _STEPS[name])()
-        except Exception as error:  # Whatever is wrong with us, the stock Zoo has to keep working.
+        except Exception as error:  # The stock Zoo has to keep working even if this package is broken.
             self.failed = True
             print(f"sb3-coherent-lktd could not register with RL Zoo: {error!r}", file=sys.stderr)
 
