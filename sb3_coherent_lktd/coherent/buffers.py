@@ -70,7 +70,11 @@ class CoherentRolloutBuffer(RolloutBuffer):
 
     def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
         """Convert as in SB3, but let NumPy make the copy, which takes a third of the time for a minibatch."""
-        return th.from_numpy(np.array(array) if copy else array).to(self.device)
+        return (
+            th.from_numpy(array.copy()).to(self.device)
+            if copy and type(array) is np.ndarray
+            else super().to_torch(array, copy)
+        )
 
     @contextlib.contextmanager
     def shuffling_critic_steps(self) -> Iterator[None]:

@@ -133,7 +133,9 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         return len([*self.parameters()]) - (1 if isinstance(self.action_space, spaces.Box) else 2)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"squash_output": self._squashes}
+        # `log_std_init` is by now that of the action noise alone, and `action_std_init` beside it says so.
+        own = {"squash_output": self._squashes, "action_std_init": math.exp(self.log_std_init)}
+        return super()._get_constructor_parameters() | own
 
     @contextlib.contextmanager
     def _offering(self, draw: Draw) -> Iterator[None]:
@@ -182,17 +184,17 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         """Use the :class:`Shortcut` for one rollout or update, unless a user's class or modules might behave differently."""
         thread = self._thread
         is_stock = type(self) is CoherentActorCriticPolicy and type(self.action_dist) in COHERENT_FORMS.values()
-        if is_stock and not (thread.shortcut and thread.shortcut.is_current):
+        if is_stock and not (thread.shortcut and thread.shortcut.holds):
             thread.shortcut = Shortcut.of(self)
         try:
-            thread.takes_shortcut = is_stock and self.is_adopted and bool(thread.shortcut and thread.shortcut.is_current)
+            thread.takes_shortcut = is_stock and self.is_adopted and bool(thread.shortcut and not thread.shortcut.is_patched)
             yield
         finally:
             thread.takes_shortcut, self.action_dist.draw = False, None
 
     def _shortcut(self) -> Shortcut | None:
         thread = self._thread
-        return thread.shortcut if thread.takes_shortcut and thread.shortcut and not thread.shortcut.has_hooks else None
+        return thread.shortcut if thread.takes_shortcut and thread.shortcut and thread.shortcut.holds else None
 
     def _distribution_by(self, shortcut: Shortcut, obs: PyTorchObs) -> Distribution:
         (features, mean), distribution = shortcut.actor(obs), self.action_dist

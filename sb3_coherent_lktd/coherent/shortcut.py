@@ -15,6 +15,10 @@ from torch.nn.functional import linear
 _ACTIVATIONS: dict[type, Callable[[Tensor], Tensor]] = {nn.Tanh: th.tanh_, nn.ReLU: th.relu_}
 _KNOWN = {FlattenExtractor, nn.Flatten, MlpExtractor, nn.Sequential, nn.Linear, *_ACTIVATIONS}
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_SKIPPED_METHODS = {
+    *("forward", "forward_actor", "forward_critic"),
+    *("extract_features", "get_distribution", "_get_action_dist_from_latent"),
+}
 
 
 class _Network(NamedTuple):
@@ -49,6 +53,7 @@ class Shortcut:
         self.actor, self.critic = actor, critic
         self._states = [vars(module) for module in policy.modules()]
         self._hooks = [state[name] for state in self._states[1:] for name in _HOOKS]
+        self._hooks += [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
         self._children = [state["_modules"] for state in self._states]
         self._known_children = [*map(dict, self._children)]
 
@@ -63,13 +68,14 @@ class Shortcut:
         return cls(policy, actor, critic) if actor and critic else None
 
     @property
-    def is_current(self) -> bool:
-        """Whether the policy still has the same modules, and none of them has had its ``forward`` replaced."""
-        return self._children == self._known_children and not any("forward" in state for state in self._states)
+    def is_patched(self) -> bool:
+        """Whether the policy or one of its modules has been given its own version of a method that the shortcut skips."""
+        return not all(map(_SKIPPED_METHODS.isdisjoint, self._states))
 
     @property
-    def has_hooks(self) -> bool:
-        return any(self._hooks)
+    def holds(self) -> bool:
+        """Whether the policy still has the same modules, with no hooks. A callback can change that at any step."""
+        return not any(self._hooks) and self._children == self._known_children
 
     def parameters(self) -> Iterator[nn.Parameter]:
         found = {id(each): each for state in self._states for each in state["_parameters"].values() if each is not None}

@@ -91,6 +91,12 @@ def _moments(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return means, np.maximum(columns.std(0), 1e-3 * np.abs(means)).clip(1e-100)
 
 
+def _kurtosis_less_skew(values: np.ndarray) -> float:
+    """Return the kurtosis minus the squared skewness."""
+    scaled = (values - values.mean()) / values.std()
+    return np.mean(scaled**4) - np.mean(scaled**3) ** 2
+
+
 class _CostFit:
     """The least-squares fit of an episode's rewards by a constant and by as many action costs as its length allows."""
 
@@ -107,9 +113,9 @@ class _CostFit:
         self.noise_std = np.sqrt(self.squared_error / self.freedom)
 
     def is_more_than_noise(self, actions: np.ndarray) -> bool:
-        if self.noise_std <= self.rounding:
-            return False
-        return self._is_predictable(actions) or self._has_spike() or self._is_skewed() or self._has_two_levels()
+        return self.noise_std > self.rounding and (
+            self._is_predictable(actions) or self._has_spike() or self._is_skewed() or self._has_two_levels()
+        )
 
     def _is_predictable(self, actions: np.ndarray) -> bool:
         """An F-test of whether the last residual or the action predicts the next residual, as with most dense rewards."""
@@ -136,11 +142,12 @@ class _CostFit:
 
         Such rewards are not skewed, and may depend only on the observation, so the other tests miss them. The kurtosis minus
         the squared skewness is 1 for two values, and 3 for Gaussian noise. The threshold also allows for uniform noise, which
-        has 1.8. The test uses the rewards themselves, since the error of the fit blurs the two levels in the residuals.
+        has 1.8. Action costs blur the two levels in the rewards, and the fit's error does so in the residuals, so both
+        are tested.
         """
-        scaled = (self.rewards - self.rewards.mean()) / self.rewards.std()
-        is_flat = np.mean(scaled**4) - np.mean(scaled**3) ** 2 < 1.8 - _CRITICAL_Z * _UNIFORM_ERROR / np.sqrt(self.steps)
-        return is_flat and 2 * self.noise_std**2 > self.rewards.var()
+        limit = 1.8 - _CRITICAL_Z * _UNIFORM_ERROR / np.sqrt(self.steps)
+        is_unexplained = 2 * self.noise_std**2 > self.rewards.var()
+        return _kurtosis_less_skew(self.residuals) < limit or (is_unexplained and _kurtosis_less_skew(self.rewards) < limit)
 
     def lead_over(self, other: _Summary) -> float:
         """Compare the mean reward that this episode's fit predicts for another episode's actions with what that one earned.

@@ -84,7 +84,9 @@ def analyse_in_place(weights: Sequence[Tensor], linearization: Linearization, se
         most_squared_length = max(step_sizes.values()) * trace * squares
         if not (trace <= FLOAT32_CONDITIONING * damping and most_squared_length + loss < th.finfo(errors.dtype).max):
             return False
-        jacobian.add_transposed_times({weight: weight for weight in step_sizes}, factors, step_sizes)
+        # A matrix's input may be a view of another weight, so the matrices move first.
+        ordered = sorted(step_sizes, key=lambda weight: jacobian.terms[weight][0].right is None)
+        jacobian.add_transposed_times({weight: weight for weight in ordered}, factors, step_sizes)
     return True
 
 

@@ -182,6 +182,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
             # If the user has replaced the optimizer, the model takes that one's settings.
             self.settings.update({name: getattr(optimizer.settings, name) for name in SAMPLER})
             optimizer.settings, optimizer.replay_size = self.settings, WeakCall(self._replay_size)
+            self._has_own_temperature = optimizer.default_temperature is None
             optimizer.follow(self.q_net)
 
     def _setup_ensemble(self) -> None:
@@ -244,7 +245,7 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
         return ChoiceCritic(self, self._target_policy())
 
     def _default_estimator(self) -> str:
-        return "checked" if self.temperature == DEFAULTS["temperature"] and not self._has_own_temperature else "ensemble"
+        return "checked" if getattr(self.policy.optimizer, "has_default_temperature", False) else "ensemble"
 
     def _target_policy(self) -> Callable[[th.Tensor], th.Tensor] | None:
         """Return the policy to evaluate, as :class:`ChoiceCritic`'s ``behaviour``. ``None`` is the greedy policy."""
@@ -311,4 +312,6 @@ class LKTDDQN(EnsemblePredictor, OfflineAlgorithm, CheckedDQN):
             (nested := LKTDSettings()).merge(policy_kwargs)
             names = [*SAMPLER, *policy_kwargs.keys() & {"optimizer_class"}]
             kwargs = {name: value for name in names if (value := getattr(nested, name)) is not None} | kwargs
+        if ((custom_objects or {}) | kwargs).get("temperature") is not None:
+            kwargs["_has_own_temperature"] = True
         return super().load(path, env, device, custom_objects, *args, **kwargs)

@@ -302,6 +302,34 @@ def test_the_shortcut_in_acting_gives_the_run_of_the_modules_and_yields_to_a_hoo
     assert weights(fast).equal(weights(slow)) and calls.count(False) >= 32
 
 
+def test_a_head_that_a_callback_puts_in_is_the_one_that_trains(algo):
+    def replace(callback):
+        if not callback.n_calls:
+            policy.value_net = head
+            policy.optimizer = th.optim.Adam(policy.parameters())
+
+    model = make(algo)
+    policy, head = model.policy, copy.deepcopy(model.policy.value_net)
+    before = head.weight.clone()
+    model.learn(32, Call(start=replace))
+    assert not head.weight.equal(before)
+
+
+@pytest.mark.parametrize("way", ["patched method", "global hook"])
+def test_the_shortcut_skips_no_code_of_the_users(algo, way):
+    model, calls = make(algo), []
+    if way == "patched method":
+        extract = model.policy.extract_features
+        model.policy.extract_features = lambda obs: calls.append(1) or extract(obs)
+        model.learn(16)
+    else:
+        with nn.modules.module.register_module_forward_hook(
+            lambda module, *_: calls.append(module is model.policy.action_net)
+        ):
+            model.learn(16)
+    assert sum(calls) > 16
+
+
 def test_another_thread_can_predict_in_the_middle_of_a_step(algo):
     def interrupt(*_):
         if threading.current_thread() is threading.main_thread():

@@ -152,6 +152,12 @@ def test_log_std_init_gives_the_stock_classs_noise_in_all(algo, log_std):
     th.testing.assert_close(policy.weight_log_std - log_std, make(algo).policy.weight_log_std)
 
 
+def test_a_saved_policy_keeps_its_starting_noise(algo, tmp_path):
+    policy = make(algo).policy
+    policy.save(tmp_path / "policy")
+    assert type(policy).load(tmp_path / "policy").log_std_init == pytest.approx(policy.log_std_init)
+
+
 def test_beside_a_weight_noise_log_std_init_is_the_action_noise(algo):
     assert make(algo, weight_std_init=0.1, policy_kwargs={"log_std_init": -2}).policy.log_std.tolist() == [-2, -2]
 

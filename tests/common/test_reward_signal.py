@@ -36,6 +36,7 @@ SIGNALS = {
     "a few rewards in a row": lambda rng, actions: np.eye(STEPS)[70:80].sum(0),
     "rewards at random times": lambda rng, actions: rng.random(STEPS) < 0.15,
     "a success in half of the steps": lambda rng, actions: rng.random(STEPS) < 0.5,
+    "the same at a price": lambda rng, actions: (rng.random(STEPS) < 0.5) - 0.5 * np.square(actions).sum(1),
     "a smooth reward": lambda rng, actions: np.sin(np.arange(STEPS) / 30),
     "a better side of an action": lambda rng, actions: actions[:, 0],
 }

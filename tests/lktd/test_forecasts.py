@@ -77,6 +77,35 @@ def test_a_class_keeps_the_algorithm_as_written_for_a_users_temperature(algo, fo
     assert len(forecasts) == 20 and {*forecasts} - {16} == ({1} if given or passage == "set" else {0})
 
 
+def test_a_temperature_counts_as_given_in_load_and_in_a_new_optimizer(algo):
+    model = make(algo)
+    loaded = algo.load(saved(model), temperature=1e-3)
+    model.policy.optimizer = LKTD(model.q_net.parameters(), temperature=1e-3)
+    for each in loaded, model.learn(12), algo.load(saved(model)):
+        assert each.policy.optimizer._draw_forecasts() == 1 and each._default_estimator() == "ensemble"
+
+
+@pytest.mark.filterwarnings("ignore:LKTD needs one backward pass")
+def test_a_weight_that_is_a_layers_input_takes_the_same_step_in_place(monkeypatch):
+    class Token(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.token, self.layer = nn.Parameter(th.randn(1, 4)), nn.Linear(4, 4)
+
+        def forward(self, x):
+            return (self.layer(self.token.expand(len(x), -1)) * x).sum(1)
+
+    def stepped(network):
+        LKTD(network.parameters(), lr=0.05, temperature=0).step(residuals=lambda: 1 - network(x))
+        return oracle.flat(network.parameters())
+
+    network, x = Token(), th.randn(7, 4)
+    monkeypatch.setattr(LKTD, "_draw_forecasts", lambda _: 0)
+    in_place = stepped(copy.deepcopy(network))
+    monkeypatch.setattr(langevin, "analyse_in_place", lambda *_: False)
+    np.testing.assert_allclose(in_place, stepped(network), atol=1e-5)
+
+
 @pytest.mark.parametrize("given", [{}, {"temperature": TEMPERATURE}])
 def test_so_do_the_swap_and_its_copy(forecasts, given):
     model = make(DQN, train_freq=1, policy_kwargs={"optimizer_class": LKTD, "optimizer_kwargs": given}).learn(28)
