@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("study", type=Path, nargs="?")
     pair = parser.add_argument_group("with no study file")
     pair.add_argument("--env")
-    pair.add_argument("--algo", help="the stock algorithm: a2c, ddpg, dqn, ppo, sac, td3 or tqc")
+    pair.add_argument("--algo", help="the stock algorithm: a2c, ddpg, dqn, ppo, sac, td3 or tqc, or else lktd_dqn")
     pair.add_argument("--steps", type=float, help="of each run. By default those of the Zoo's entry, up to 100,000")
     pair.add_argument("--seeds", help="1-5 by default")
     where, only = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()

@@ -162,7 +162,7 @@ class LKTD(th.optim.Optimizer):
 
     @th.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, *, residuals: Callable[[], Tensor] | None = None) -> Any:
-        """Run one stage of the algorithm. If it raises, the weights are unchanged.
+        """Run one stage of the algorithm. If it refuses a step, the weights are unchanged.
 
         :param closure: Computes the loss, calls ``backward`` and returns the loss. It may instead return a ``Linearization``.
         :param residuals: An alternative to a loss and its ``backward``. It returns the n errors, target minus prediction,
