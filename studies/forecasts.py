@@ -11,7 +11,9 @@ from studies.measuring import Measurement, table
 from studies.training import learning_curve
 
 CLASS, SWAP, EACH, DEFAULT = "LKTDDQN", "The swap", "in each step", "in one step of 16"
-TASKS, SEEDS, STEPS, EVALUATIONS = ["CartPole-v1", "Acrobot-v1"], range(831, 836), 24_000, 8
+#: Five seeds left CartPole undecided, so it has ten.
+SEEDS = {"CartPole-v1": range(831, 841), "Acrobot-v1": range(831, 836)}
+STEPS, EVALUATIONS = 24_000, 8
 
 
 def train(arm: str, forecast: str, task: str, seed: int) -> dict[str, float]:
@@ -27,9 +29,10 @@ def train(arm: str, forecast: str, task: str, seed: int) -> dict[str, float]:
 
 def report(study: Measurement) -> str:
     scores = study.frame(train).groupby(["arm", "forecast", "task"], sort=False)["score"]
-    cells = scores.agg(lambda each: f"{each.mean():.0f} ± {each.sem():.0f}").unstack()[TASKS]
+    cells = scores.agg(lambda each: f"{each.mean():.0f} ± {each.sem():.0f}").unstack()[[*SEEDS]]
+    seeds = " and ".join(f"{each[0]} to {each[-1]} on {task}" for task, each in SEEDS.items())
     return (
-        f"# LKTD with fewer forecasts\n\nFrom `python -m studies.forecasts`, with the seeds {SEEDS[0]} to {SEEDS[-1]}. A "
+        f"# LKTD with fewer forecasts\n\nFrom `python -m studies.forecasts`, with the seeds {seeds}. A "
         f"run's score is its mean return in {EVALUATIONS} evaluations over {STEPS:,} steps, and a cell has the seeds' mean "
         "and its standard error. `LKTDDQN` has its defaults, and the swap has the same step size, batch size and target "
         f"interval.\n\n{table(cells)}\n"
@@ -37,7 +40,9 @@ def report(study: Measurement) -> str:
 
 
 ARMS = [(arm, forecast) for arm in (CLASS, SWAP) for forecast in (EACH, DEFAULT)]
-CASES = [(train, {"arm": a, "forecast": f, "task": task, "seed": seed}) for seed in SEEDS for a, f in ARMS for task in TASKS]
+CASES = [
+    (train, {"arm": a, "forecast": f, "task": task, "seed": seed}) for a, f in ARMS for task in SEEDS for seed in SEEDS[task]
+]
 STUDY = Measurement("forecasts", CASES, report)
 
 if __name__ == "__main__":

@@ -136,7 +136,7 @@ class CoherentAlgorithm(CheckedAlgorithm):
 
     def _follow_episodes(self, actions: np.ndarray, rewards: np.ndarray, dones: np.ndarray, infos: list[dict]) -> None:
         """Record one step of the environments. The rewards decide which of the next episodes are bold."""
-        if not self.adaptive_noise:
+        if not self.settings.is_adaptive:
             self._chain.boldness.calm_down()
             return
         # Use the raw rewards: VecNormalize's scale drifts, so a constant reward would seem to vary.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -38,6 +39,12 @@ DEFAULT_BIAS_STD = 0.65
 DEFAULT_WEIGHT_STD = 0.6  # This is divided by the square root of the number of features.
 
 Evaluation = tuple[Tensor, Tensor, Tensor | None]
+
+
+@functools.lru_cache(maxsize=4)
+@th.inference_mode(False)
+def _not_numbers(size: int, device: th.device) -> Tensor:
+    return th.full((size,), math.nan, device=device)
 
 
 def resolve_log_std_init(settings: NoiseSettings, log_std_init: Any) -> float:
@@ -218,7 +225,7 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         if actions.shape[1:] != (shape := self.action_space.shape or ()):
             actions = actions.reshape(-1, *shape)
         # The log-probabilities are placeholders. The real values are computed when the rollout ends.
-        return actions, values, values.new_full(values.shape[:1], math.nan)
+        return actions, values, _not_numbers(len(values), values.device)
 
     def predict_values(self, obs: PyTorchObs) -> Tensor:
         return shortcut.critic(obs)[1] if (shortcut := self._shortcut()) else super().predict_values(obs)

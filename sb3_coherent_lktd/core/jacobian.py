@@ -48,7 +48,9 @@ class Jacobian:
         row, add_product = factors.unsqueeze(-2), Tensor.addmm_ if factors.dim() == 1 else Tensor.baddbmm_
         for weight, total in totals.items():
             for left, right in self.terms[weight]:
-                if right is None:
+                if right is None and total.dim() == 1:
+                    total.addmv_(left.mT, factors, alpha=scales[weight])
+                elif right is None:
                     total.add_((row @ left).view(total.shape), alpha=scales[weight])
                 else:
                     add_product(total, left.mT * row, right, alpha=scales[weight])

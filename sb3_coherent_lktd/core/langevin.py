@@ -79,7 +79,8 @@ def analyse_in_place(weights: Sequence[Tensor], linearization: Linearization, se
     with th.inference_mode():
         gram = jacobian.gram(step_sizes)
         diagonal = gram.diagonal().add_(damping)
-        factors = th.linalg.solve_ex(gram, errors.sub(noise, alpha=math.sqrt(damping * settings.temperature))).result
+        observed = errors.sub(noise, alpha=math.sqrt(damping * settings.temperature))
+        factors = th.cholesky_solve(observed.unsqueeze(1), th.linalg.cholesky_ex(gram).L).squeeze(1)
         trace, squares, loss = th.stack([diagonal.sum(), factors.dot(factors), errors.dot(errors)]).tolist()
         most_squared_length = max(step_sizes.values()) * trace * squares
         if not (trace <= FLOAT32_CONDITIONING * damping and most_squared_length + loss < th.finfo(errors.dtype).max):
