@@ -1,53 +1,24 @@
-"""CoherentDQN's time to a good policy, and its time and memory as the members or a log grow.
+"""CoherentDQN's time for an update, and its time and memory as the members or a dataset grow.
 
 python -m benchmarks.agents --jobs 1      # runs what results/agents.jsonl lacks, and writes agents.md
 """
 
-import argparse
-import tempfile
 import time
 import tracemalloc
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import psutil
 import torch as th
 from joblib.externals.loky import ProcessPoolExecutor
-from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3 import DQN
 
 from sb3_coherent_lktd import CoherentDQN
-from sb3_coherent_lktd.compare import records, report
-from sb3_coherent_lktd.compare.study import load
 from studies.known_tasks import random_log
 from studies.measuring import Measurement, table
 
-ROOT = Path(__file__).parents[1]
-#: The evaluation that counts as a good policy
-GOOD = {"CartPole-v1": 475, "MountainCar-v0": -110, "LunarLander-v3": 200, "Acrobot-v1": -90}
-WARM_UP, TURNS, SEED = 1280, 4, 621
+WARM_UP, SEED = 1280, 621
 Figures = dict[str, float]
-
-
-def time_to_good(task: str, size: int, seed: int) -> Figures:
-    """Take the median steps to a good policy from the stored study, and time ``size`` steps of both of its arms in turns."""
-    study = load(ROOT / "studies/coherent_dqn.yml", build_models=False)
-    _, curves = report.gather(study, records.read(ROOT / "results/studies/coherent_dqn.jsonl", study))
-    steps, models, seconds = [], [], np.zeros(2)
-    for arm, algo in ("CoherentDQN", "coherent_dqn"), ("Adam, RL Zoo", "dqn"):
-        cell = curves[arm, task]
-        steps.append(np.median([min(cell.steps[run >= GOOD[task]], default=np.inf) for run in cell.evaluation]))
-        with tempfile.TemporaryDirectory() as folder:
-            manager = ExperimentManager(argparse.Namespace(), algo, task, folder, seed=seed, eval_freq=0, verbose=0)
-            models.append(manager.setup_experiment()[0].learn(WARM_UP))
-    for index, model in [*enumerate(models)] * TURNS:
-        started = time.process_time()
-        model.learn(size // TURNS, reset_num_timesteps=False)
-        seconds[index] += time.process_time() - started
-    ours, stock = steps * seconds / size
-    figures = {"Steps": steps[0], "DQN's steps": steps[1], "Seconds": ours, "DQN's seconds": stock}
-    return {"Time over DQN's": ours / stock} | figures
 
 
 def update_time(model: CoherentDQN, count: int = 100) -> float:
@@ -100,8 +71,6 @@ def loading(task: str, size: int, seed: int) -> Figures:
 
 
 SECTIONS = {
-    time_to_good: "## Time\n\nMedian steps to a first evaluation of 475, -110, 200 or -90, priced from `size` steps of each "
-    "class in turns. Evaluations are 5,000 steps apart, so 5,000 is an upper bound.",
     beside_dqn: "## Update\n\nAn update in ordinary training, beside one of stock DQN.",
     growth: "## Growth\n\nTime and memory in learning from a log.",
     loading: "## Loading\n\n`from_transitions` on logs of `size` transitions, with the peak that it allocates.",
@@ -118,7 +87,6 @@ def summary(study: Measurement) -> str:
 STUDY = Measurement(
     "agents",
     [
-        *((time_to_good, {"task": task, "size": 4096, "seed": SEED}) for task in GOOD),
         (beside_dqn, {"task": "CartPole-v1", "members": 10, "seed": SEED}),
         *((growth, {"task": "CartPole-v1", "members": members, "seed": SEED}) for members in (10, 100)),
         *((loading, {"task": "CartPole-v1", "size": 10**power, "seed": SEED}) for power in (4, 6, 7)),

@@ -1,4 +1,4 @@
-# CoherentDQN beside its peers, for the first steps of three tasks in coherent_dqn.yml. Run it from the repository's root.
+# CoherentDQN beside its peers, for the first steps of three tasks in table6.yml. Run it from the repository's root.
 environments:
   CartPole-v1: {steps: 2e4, scale: [20, 500]}
   MountainCar-v0: {steps: 2e4, scale: [-200, -100]}

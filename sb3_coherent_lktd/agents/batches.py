@@ -46,7 +46,7 @@ def follow_statistics(critic: Members, batch: Batch, features: Features, are_lea
     """
     config, outcome, size = critic.config, batch.outcomes[0], len(batch.actions)
     checks.check_finite("observation", features.learned.sum().item())  # A NaN would corrupt the statistics permanently.
-    critic.returns.follow(outcome.rewards, outcome.discounts, batch.ends, config.centre_values)
+    critic.returns.follow(outcome.rewards, outcome.discounts, batch.ends, config.centre_values, config.correlated_rewards)
     batches = critic.returns.moments.batches
     if batches <= config.early_batches or batches % config.normalization_interval == 0:
         count = max(min(batches, config.early_batches), batches // config.normalization_interval)

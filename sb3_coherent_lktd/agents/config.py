@@ -65,6 +65,9 @@ class NormalizationConfig(Settings):
     state_scale: float = setting(1.0, checks.positive)
     #: Whether an output of 0 stands for the mean return. If not it stands for 0, and a shift of the rewards matters.
     centre_values: bool = setting(True, checks.flag)
+    #: Whether the size of the returns is estimated as if successive rewards were fully correlated, or as if they were
+    #: independent. The first is an upper estimate, and the second usually a lower one.
+    correlated_rewards: bool = setting(True, checks.flag)
     #: How many batches initialize the normalization and condition the prior functions before the first update
     first_batches: int = setting(20, checks.count)
     #: The features' statistics are updated on each of the first ``early_batches`` batches, and after that on one batch in
@@ -153,6 +156,8 @@ class DQNConfig(AgentConfig):
     critic_gain: float = setting(0.25, checks.positive)
     gain_decay: float | None = setting(None, checks.optional(checks.positive))
     recent_share: float = setting(0.3, checks.fraction)
+    #: The prior functions are scaled by that size. If it is too large, what remains of them on the data inflates every target.
+    correlated_rewards: bool = setting(False, checks.flag)
 
     #: Whether each transition is permanently assigned to half of the members, so that their spread is a bootstrap estimate
     bootstrap: bool = setting(True, checks.flag)

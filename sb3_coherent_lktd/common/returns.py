@@ -85,10 +85,11 @@ class ReturnStatistics(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         self.moments = Moments(*state.tolist())
 
-    def follow(self, rewards: np.ndarray, discounts: np.ndarray, ends: np.ndarray, centre: bool) -> None:
+    def follow(self, rewards: np.ndarray, discounts: np.ndarray, ends: np.ndarray, centre: bool, correlated: bool) -> None:
         """Update the running moments with a batch.
 
         :param centre: Whether to measure the values from their mean, and not from 0.
+        :param correlated: Whether to take successive rewards as fully correlated, and not as independent.
         """
         checks.check_finite("reward", rewards)
         moments, count = self.moments, len(rewards)
@@ -99,10 +100,12 @@ class ReturnStatistics(nn.Module):
         moments.end += weight * (np.count_nonzero(ends) / count - moments.end)
         steps = horizon(moments.discount)
         mean = moments.reward * steps * centre
-        # These are the TD errors of a critic that predicts the mean everywhere. An error at a termination counts once. Any
-        # other counts for the whole horizon, since successive rewards are strongly correlated.
+        # These are the TD errors of a critic that predicts the mean everywhere. If rewards are correlated, an error counts
+        # for the whole horizon, unless it is at a termination.
         errors = rewards - (1 - discounts) * mean
-        moments.variance += weight * (float(errors**2 @ np.where(discounts > 0, steps, 1.0)) / count - moments.variance)
+        moments.variance += weight * (
+            float(errors**2 @ np.where(correlated & (discounts > 0), steps, 1.0)) / count - moments.variance
+        )
         size = max(math.sqrt(moments.variance * steps), _RESOLUTION * abs(mean))
         low, high = return_range(rewards, discounts)
         moments.low, moments.high = min(moments.low, low), max(moments.high, high)

@@ -174,16 +174,26 @@ def test_only_a_model_that_was_given_a_log_carries_a_model_of_the_behaviour(cls)
     assert [any("behaviour" in key for key in model.policy.state_dict()) for model in (online, logged)] == [False, True]
 
 
-def test_the_returns_statistics_are_those_of_a_constant_critic():
+def test_coherent_dqn_scales_its_prior_functions_by_the_real_spread_of_noisy_returns():
+    """With independent rewards of standard deviation 1, that spread is 7. Taking them as correlated would give 100."""
+    rng = np.random.default_rng(0)
+    env = gym.wrappers.TransformReward(gym.make("MountainCar-v0"), lambda _: rng.normal())
+    assert 5 < CoherentDQN("MlpPolicy", env, seed=0).learn(600).q_net.returns.moments.size < 15
+
+
+@pytest.mark.parametrize("correlated", [True, False])
+def test_the_returns_statistics_are_those_of_a_constant_critic(correlated):
     rng, statistics = np.random.default_rng(0), ReturnStatistics()
     rewards, ends = rng.normal(3, 2, 500), rng.random(500) < 0.1
-    statistics.follow(rewards, np.where(ends, 0, 0.9), ends, centre=True)
+    statistics.follow(rewards, np.where(ends, 0, 0.9), ends, centre=True, correlated=correlated)
     steps = 1 / (1 - 0.9 * (1 - ends.mean()))
     errors = [
         reward + 0.9 * rewards.mean() * steps * (not end) - rewards.mean() * steps
         for reward, end in zip(rewards, ends, strict=True)
     ]
-    variance = np.mean([error**2 * (steps if end else steps**2) for error, end in zip(errors, ends, strict=True)])
+    variance = np.mean(
+        [error**2 * (steps**2 if correlated and not end else steps) for error, end in zip(errors, ends, strict=True)]
+    )
     assert np.mean(errors) == pytest.approx(0, abs=1e-9)
     assert (statistics.moments.mean, statistics.moments.size) == pytest.approx((rewards.mean() * steps, variance**0.5))
 

@@ -7,7 +7,16 @@ import pytest
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import CheckpointCallback
 
-from sb3_coherent_lktd import LKTDDQN, LKTDSARSA, CoherentDDPG, CoherentDQN, LKTDPolicy, PosteriorWarning, QEnsembleCallback
+from sb3_coherent_lktd import (
+    LKTD,
+    LKTDDQN,
+    LKTDSARSA,
+    CoherentDDPG,
+    CoherentDQN,
+    LKTDPolicy,
+    PosteriorWarning,
+    QEnsembleCallback,
+)
 from sb3_coherent_lktd.posterior import estimation
 from studies.intervals import from_log, scores
 from studies.known_tasks import Escape, Inventory, RareReward, Thermostat
@@ -109,7 +118,8 @@ def test_a_policy_that_is_stuck_does_not_make_q_star_look_as_low_as_its_own_retu
     assert scores(env, model, callback)["coverage"] > 0.85
 
 
-def test_the_estimator_can_be_named_whatever_the_temperature():
+def test_the_estimator_can_be_named_whatever_the_temperature(monkeypatch):
+    monkeypatch.setattr(LKTD, "_draw_forecasts", lambda _: 1)  # The two models then take the same steps.
     own, default = (trained(LKTDDQN, steps=300, ensemble_interval=1, **given)[0] for given in ({"temperature": 1e-3}, {}))
     np.testing.assert_array_equal(own.predict_q(STOCKS, estimator="checked").upper, default.predict_q(STOCKS).upper)
     with pytest.warns(PosteriorWarning):
