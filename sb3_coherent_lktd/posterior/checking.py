@@ -97,6 +97,8 @@ def compare(visits: Visits, space: Any, mean: np.ndarray, lower: np.ndarray, upp
 
     # An interval counts as a miss only if the miss is beyond both the sampling noise and rounding error.
     truth, size = mean + without_noise(2), float(np.sqrt(np.square(visits.returns).mean()))
+    # Removing the noise must not carry a value beyond every return that was seen, where no interval could follow it.
+    truth = truth.clip(np.minimum(mean, visits.returns.min()), np.maximum(mean, visits.returns.max()))
     covered = (lower - 1e-4 * size <= truth) & (truth <= upper + 1e-4 * size)
     error = float(np.sqrt(np.square(without_noise(0)).mean()))
     return IntervalCheck(float(covered.mean()), error, float(np.mean(upper - lower)), math.sqrt(variance), size, level)

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_coherent_lktd import CoherentDDPG, CoherentDQN, check_intervals
 from sb3_coherent_lktd.common.returns import discounted_sums
+from sb3_coherent_lktd.posterior import checking
 from sb3_coherent_lktd.posterior.calibrated import return_errors
 from studies.known_tasks import NoisyRing, SlipperyLake
 
@@ -73,6 +74,17 @@ def test_values_that_no_action_changes_are_not_inflated_and_time_limits_do_not_c
     assert model.predict_q(starts).mean.mean() == pytest.approx(75, abs=4)
     check = check_intervals(model, make_vec_env(Drift, 2, seed=1))
     assert check.size == pytest.approx(75, abs=2) and check.coverage > 0.9 and check.error < 4
+
+
+def test_an_interval_that_ends_at_the_only_return_covers_it():
+    rng, count = np.random.default_rng(0), 400
+    visits = checking.Visits(
+        rng.normal(size=(count, 2)), np.zeros((count, 1)), None, np.full(count, 100.0), np.arange(count) % 4
+    )
+    mean = rng.uniform(96, 100, count)
+    space = spaces.Box(-9, 9, (2,))
+    assert checking.compare(visits, space, mean, mean - 5, np.full(count, 100.0), 0.95).coverage == 1
+    assert checking.compare(visits, space, mean, mean - 5, mean + 0.1, 0.95).coverage < 0.2
 
 
 def test_on_cart_pole_the_estimate_is_no_worse_than_the_networks():
