@@ -16,7 +16,7 @@ from studies.real_tasks import returns
 #: Each task with the steps of a run. No rule was chosen on any, and the pendulum was not run before.
 TASKS: dict[str, Any] = {"Gearbox": (Gearbox, 5000), "Platform": (Platform, 8000), "Pendulum": (SwitchedPendulum, 5000)}
 OURS, WRAPPED, PEER = "CoherentDDPG", "CoherentDDPG, wrapped", "SAC, wrapped"
-SEEDS, EPISODES = [931, 932], 30
+SEEDS, EPISODES = [931, 932, 933, 934, 935], 30
 
 
 def learn(task: str, arm: str, seed: int) -> dict[str, float]:
