@@ -204,10 +204,9 @@ class CoherentActorCriticPolicy(CoherentPolicy, CoherentLayer, ActorCriticPolicy
         return thread.shortcut if thread.takes_shortcut and thread.shortcut and thread.shortcut.holds else None
 
     def _distribution_by(self, shortcut: Shortcut, obs: PyTorchObs) -> Distribution:
-        (features, mean), distribution = shortcut.actor(obs), self.action_dist
-        distribution.features = features.detach() if features.requires_grad and not self.learn_noise_features else features
-        distribution.weight_log_std, distribution.log_std = self.weight_log_std, self.log_std
-        return distribution.proba_distribution(mean, distribution.log_std)
+        features, mean = shortcut.actor(obs)
+        self._note(features)
+        return self.action_dist.proba_distribution(mean, self.log_std)
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         return shortcut.parameters() if recurse and (shortcut := self._shortcut()) else super().parameters(recurse)
