@@ -101,10 +101,8 @@ class ActorLearner(nn.Module):
         :param updates: The number of updates so far, which sets the decay of the step size.
         :param masks: (n, options), true for those that are allowed.
         """
-        if self.anchor is not None:
-            self.anchor.progress.updates += 1
-            if self.anchor.is_settling:
-                return
+        if self.anchor is not None and self.anchor.trust.is_settling(self.config):
+            return
         config, stride = self.config, max(len(states) // self.config.actor_rows, 1)
         if self.head.sizes:  # Each state takes two rows: one for the actor's own discrete action, and one for a rival.
             states, masks = states[:: 2 * stride].repeat(2, 1), None if masks is None else masks[:: 2 * stride].repeat(2, 1)

@@ -126,7 +126,13 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
         infos: list[dict[str, Any]],
     ) -> None:
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        if self.is_taking_over:
+            self._trust.record(cast(np.ndarray, self._last_episode_starts), self._paid(reward), dones, self.config)
         self._last_episode_starts = dones
+
+    def _paid(self, reward: np.ndarray) -> np.ndarray:
+        """Return the latest step's rewards as the environments gave them, before any ``VecNormalize``."""
+        return reward if self._vec_normalize_env is None else self._vec_normalize_env.get_original_reward()
 
     def _follow_environments(self) -> None:
         """Unless the user has set ``gradient_steps``, make it the number of environments, to keep the replay ratio fixed."""
@@ -168,12 +174,14 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
         trainer = self._trainer()
         while trainer.critic.returns.moments.batches < self.config.first_batches:
             observe(trainer, self._sample_batch(batch_size))
-        if self.teacher is not None and self._n_updates == self._takeover_start:
+        if self.teacher is not None and not self._trust.updates:
             self._imitate_teacher()
         if trainer.trains_extractor:
             self._update_learning_rate(self.policy.optimizer)
         for _ in range(gradient_steps):
             batch = self._sample_batch(batch_size)
+            if self.is_taking_over:
+                self._trust.updates += 1
             with th.inference_mode(not trainer.trains_extractor):  # Autograd's overhead would be a tenth of the run time.
                 record = update(trainer, batch, self.max_grad_norm)
             self._n_updates += 1

@@ -104,15 +104,15 @@ class TakeoverConfig(Settings):
 
     #: For this many updates the policy stays fixed, while the critics learn the teacher's values.
     settling_updates: int = setting(500, checks.whole)
-    #: A discrete action replaces the teacher's if its mean advantage exceeds this many standard deviations over the members.
+    #: A discrete action replaces the teacher's if its mean advantage exceeds this many standard deviations over the members,
+    #: divided by the square root of the trust region's radius while that is below 1.
     takeover_lead: float = setting(1.0, checks.non_negative)
     #: The minimum standard deviation of the exploration noise on continuous actions, which are scaled to [-1, 1]
     least_noise: float = setting(0.05, checks.positive)
-    #: The initial and the maximum share of the steps that try another discrete action. The share doubles every
-    #: ``trials_doubling`` updates.
+    #: The initial and the maximum share of the steps that try another discrete action. The share grows and shrinks with the
+    #: radius of the trust region.
     first_trials: float = setting(0.01, checks.fraction)
     most_trials: float = setting(0.3, checks.fraction)
-    trials_doubling: float = setting(600.0, checks.positive)
     #: The initial and minimum radius of the trust region around the teacher's actions
     least_radius: float = setting(0.1, checks.positive)
     #: After each episode the radius is multiplied by exp((z + ``tolerated_loss``) * steps / ``radius_steps``), where z is the
@@ -159,8 +159,6 @@ class DQNConfig(AgentConfig):
     #: The prior functions are scaled by that size. If it is too large, what remains of them on the data inflates every target.
     correlated_rewards: bool = setting(False, checks.flag)
 
-    #: Whether each transition is permanently assigned to half of the members, so that their spread is a bootstrap estimate
-    bootstrap: bool = setting(True, checks.flag)
     #: The step size starts at ``critic_gain``, and adapts between ``min_gain`` and ``max_gain``. It rises while the cosine
     #: between a batch's TD errors and the outputs' recent change (trained minus averaged network) is above ``gain_balance``.
     #: ``gain_rate`` is the rate at which its logarithm changes, and 0 keeps it fixed.
@@ -184,9 +182,6 @@ class DQNConfig(AgentConfig):
     #: prior functions are scaled down if they exceed the tolerance.
     prior_tolerance: float = setting(0.0125, checks.positive)
     shrink_interval: int = setting(128, checks.whole)
-    #: After this many batches (0 for never) each prior function passes to the next member. The member that is optimistic about
-    #: a state may not be one that has learned to reach it.
-    prior_rotation: int = setting(1500, checks.whole)
     #: Whether to subtract the batch's mean optimism from the targets (see ``targets.Greedy``). Otherwise the optimism can add
     #: up to values that no policy earns.
     centre_optimism: bool = setting(True, checks.flag)
@@ -194,6 +189,8 @@ class DQNConfig(AgentConfig):
     #: Without this noise, actions that are nearly the best are never tried, so their Q-values go stale.
     dither: float = setting(0.5, checks.non_negative)
 
+    #: Offline and in a takeover, whether each transition always goes to the same half of the members
+    bootstrap: bool = setting(True, checks.flag)
     #: Offline, the choice of a target's action penalizes each action by this share of its uncertainty, for each step by which
     #: the horizon exceeds ``horizon_per_step``. Errors add up over a long horizon, while over a short one the penalty would
     #: only keep the values below Q*.

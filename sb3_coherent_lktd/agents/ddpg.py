@@ -31,6 +31,7 @@ from sb3_coherent_lktd.agents.exploration import next_noise, noisy_actions
 from sb3_coherent_lktd.agents.offline import OfflineDDPGTrainer
 from sb3_coherent_lktd.agents.online import DDPGTrainer
 from sb3_coherent_lktd.agents.structured import AnyActions
+from sb3_coherent_lktd.agents.trust import Trust
 from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.action_codec import ActionCodec
 from sb3_coherent_lktd.common.boldness import Boldness
@@ -211,13 +212,14 @@ class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        starts: Any = self._last_episode_starts
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
-        paid = reward if self._vec_normalize_env is None else self._vec_normalize_env.get_original_reward()
-        if (anchor := self.policy.actor_learner.anchor) is not None:
-            anchor.record(starts, paid, dones)
-        else:
-            self._boldness.record(self.policy.unscale_action(buffer_action), paid, dones, infos)
+        if not self.is_taking_over:
+            self._boldness.record(self.policy.unscale_action(buffer_action), self._paid(reward), dones, infos)
+
+    @property
+    def _trust(self) -> Trust:  # type: ignore[override]
+        assert self.policy.actor_learner.anchor is not None
+        return self.policy.actor_learner.anchor.trust
 
     def _has_safe_policy(self) -> bool:
         return self.policy.behaviour is not None and self._n_updates > 0 and self._has_never_acted()
@@ -252,7 +254,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
         if not self._is_offline:
             self.logger.record("rollout/bold_share", self._boldness.bold.mean())
         if (anchor := self.policy.actor_learner.anchor) is not None:
-            self.logger.record("train/teacher_distance", anchor.progress.distance)
+            self.logger.record("train/teacher_distance", anchor.distance)
         super().dump_logs()
 
     def predict_q(

@@ -18,10 +18,12 @@ from sb3_coherent_lktd.agents.algorithm import MemberAlgorithm
 from sb3_coherent_lktd.agents.config import DQNConfig
 from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNCnnPolicy, CoherentDQNMultiInputPolicy, CoherentDQNPolicy
 from sb3_coherent_lktd.agents.offline import OfflineDQNTrainer
-from sb3_coherent_lktd.agents.online import DQNTrainer
+from sb3_coherent_lktd.agents.online import BootstrapDQNTrainer, DQNTrainer
 from sb3_coherent_lktd.agents.q_network import Following, followed
 from sb3_coherent_lktd.agents.settings import MemberSettings
 from sb3_coherent_lktd.agents.structured import AnyActions
+from sb3_coherent_lktd.agents.trainer import Trainer
+from sb3_coherent_lktd.agents.trust import Trust
 from sb3_coherent_lktd.common import checks, choices, replay
 from sb3_coherent_lktd.common.action_codec import codec_for
 from sb3_coherent_lktd.common.calls import holding
@@ -146,14 +148,21 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, AnyActions):
     def _has_safe_policy(self) -> bool:
         return self.policy.q_net.is_advising
 
+    def _begin_takeover(self) -> None:
+        super()._begin_takeover()
+        self._trust = Trust(self.config.least_radius)
+
+    def _trainer(self) -> Trainer:
+        if self.is_taking_over and not self._is_offline:
+            return BootstrapDQNTrainer(self.policy, self.gamma)
+        return super()._trainer()
+
     def _follow(self, observations: PyTorchObs, taught: th.Tensor | None, masks: th.Tensor | None) -> th.Tensor:
-        may_leave = self._n_updates - self._takeover_start > self.config.settling_updates
-        return following.follow_choices(self.policy, observations, taught, masks, may_leave)
+        return following.follow_choices(self.policy, observations, taught, masks, self._trust)
 
     def _perturb(self, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         assert self._last_obs is not None
-        chance = following.trial_chance(self.config, self._n_updates - self._takeover_start)
-        if not (tries := np.random.random_sample((len(actions), 1)) < chance).any():
+        if not (tries := np.random.random_sample((len(actions), 1)) < self._trust.trial_chance(self.config)).any():
             return actions
         # An exploratory step takes the action of the member that the environment follows.
         return np.where(tries, self.policy.stored_actions(self.policy.predict(self._last_obs, action_masks=masks)[0]), actions)

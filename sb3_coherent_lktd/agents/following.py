@@ -1,7 +1,6 @@
 """How each agent acts during a takeover: it stays near the teacher's actions, and explores around them."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch as th
@@ -14,23 +13,19 @@ from sb3_coherent_lktd.agents.config import TakeoverConfig
 from sb3_coherent_lktd.agents.ddpg_policies import CoherentDDPGPolicy
 from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNPolicy
 from sb3_coherent_lktd.agents.members import spread
+from sb3_coherent_lktd.agents.trust import Trust
 
 #: The gradient steps in which the actor learns to imitate a controller
 IMITATION_STEPS = 1000
 
 
-def trial_chance(config: TakeoverConfig, updates: float) -> float:
-    """Return the probability of trying another discrete action. It grows as the critics learn which are worth trying."""
-    return min(config.first_trials * 2 ** min(updates / config.trials_doubling, 99), config.most_trials)
-
-
-def _is_clear(leads: Tensor, policy: Any) -> Tensor:
+def _is_clear(leads: Tensor, trust: Trust, config: TakeoverConfig) -> Tensor:
     """Return where the members agree that an action beats the teacher's, given its (members, n, ...) advantages."""
-    return leads.mean(0) > policy.config.takeover_lead * spread(leads)
+    return leads.mean(0) > trust.required_lead(config) * spread(leads)
 
 
 def follow_choices(
-    policy: CoherentDQNPolicy, observations: PyTorchObs, taught: Tensor | None, masks: Tensor | None, may_leave: bool
+    policy: CoherentDQNPolicy, observations: PyTorchObs, taught: Tensor | None, masks: Tensor | None, trust: Trust
 ) -> Tensor:
     """Return the teacher's (n, dimensions) discrete actions, except where another action is clearly better.
 
@@ -46,7 +41,7 @@ def follow_choices(
     grouped = encoding.grouped(values)
     ours, theirs = (grouped.gather(3, part.expand(len(values), -1, -1).unsqueeze(3))[..., 0] for part in (best, taught))
     is_forbidden = encoding.grouped(allowed.float()).gather(2, taught.unsqueeze(2))[..., 0] == 0
-    return th.where(is_forbidden | (may_leave & _is_clear(ours - theirs, policy)), best, taught)
+    return th.where(is_forbidden | _is_clear(ours - theirs, trust, policy.config), best, taught)
 
 
 def follow_numbers(
@@ -64,7 +59,7 @@ def follow_numbers(
     outputs, anchored = policy.actor.network(states)[0], anchor.network(states)[0]
     numbers, chosen = head.split(head(anchored, masks) if taught is None else taught)
     own, imitated = (head.before_tanh(part, chosen).tanh() for part in (outputs, anchored))
-    kept = max(1 - anchor.progress.distance / policy.config.free_distance, 0)
+    kept = max(1 - anchor.distance / policy.config.free_distance, 0)
     # Where the anchor's discrete action differs from the teacher's, the trust region has not constrained the continuous
     # actions that go with the teacher's. So the teacher's own are used there.
     is_held = (head.best(head.scores(anchored), masks) == chosen).all(1, keepdim=True)
@@ -73,8 +68,7 @@ def follow_numbers(
         return actions
     others = head(outputs, masks)
     ours, theirs = (critic.outputs(critic.encoding.encode(states, part)[0]) for part in (others, actions))
-    leaves = _is_clear(ours - theirs, policy) & (head.split(others)[1] != chosen).any(1, keepdim=True)
-    leaves &= not anchor.is_settling
+    leaves = _is_clear(ours - theirs, anchor.trust, policy.config) & (head.split(others)[1] != chosen).any(1, keepdim=True)
     return th.where(leaves if masks is None else leaves | ((chosen > 0) & ~masks).any(1, keepdim=True), others, actions)
 
 
@@ -91,10 +85,7 @@ def perturb_numbers(
     head, config, anchor = policy.actor.head, policy.config, policy.actor_learner.anchor
     assert anchor is not None
     numbers, chosen = head.split(th.as_tensor(actions, device=policy.device))
-    if (
-        head.sizes
-        and (tries := np.random.random_sample((len(actions), 1)) < trial_chance(config, anchor.progress.updates)).any()
-    ):
+    if head.sizes and (tries := np.random.random_sample((len(actions), 1)) < anchor.trust.trial_chance(config)).any():
         drawn = head.best(th.rand_like(chosen) - chosen, None if masks is None else th.tensor(masks, device=policy.device) > 0)
         own = head.before_tanh(policy.actor.network(policy.critic.inputs(observations))[0], drawn).tanh()
         own += config.calm_noise * th.randn_like(own)
@@ -103,7 +94,7 @@ def perturb_numbers(
         )
     shares = math.sqrt(config.lasting_share), math.sqrt(1 - config.lasting_share)
     noise = shares[0] * lasting[:, : head.numbers] + shares[1] * np.random.standard_normal(numbers.shape)
-    std = max(min(anchor.progress.distance, config.calm_noise), config.least_noise)
+    std = max(min(anchor.distance, config.calm_noise), config.least_noise)
     return head.join((numbers + std * th.as_tensor(noise).to(numbers)).clamp(-1, 1), chosen).cpu().numpy()
 
 

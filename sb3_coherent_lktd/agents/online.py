@@ -53,8 +53,7 @@ class DQNTrainer(Trainer):
         return [longest] if self.trains_extractor or longest == 1 else [1, longest]
 
     def share(self, batch: Batch) -> Share:
-        if self.policy.config.bootstrap:
-            return self.policy.learner.bootstrap_share(batch.identities)
+        """Use no bootstrap: a member could not follow its optimism along a path whose few transitions belong to others."""
         return self.policy.learner.even_share(len(batch.actions), 2)
 
     def rule(self, batch: Batch) -> Rule:
@@ -84,12 +83,20 @@ class DQNTrainer(Trainer):
 
     def condition_priors(self, batch: Encoded) -> None:
         config, prior = self.policy.config, self.critic.prior
-        if config.prior_rotation and self.critic.returns.moments.batches % config.prior_rotation == 0:
-            prior.rotate()
         remainders = prior.condition(batch.inputs, batch.directions, config.prior_damping)
         if config.shrink_interval:
             tolerance = config.prior_tolerance / (self.critic.settings.prior_scale * self.gap_factor)
             prior.shrink(remainders, tolerance, config.shrink_interval)
+
+
+class BootstrapDQNTrainer(DQNTrainer):
+    """For a policy that leaves a teacher, or a dataset's behaviour, only by a margin of the members' spread.
+
+    The bootstrap makes that spread show the noise in the data. Members that all see the same transitions agree on it.
+    """
+
+    def share(self, batch: Batch) -> Share:
+        return self.policy.learner.bootstrap_share(batch.identities) if self.policy.config.bootstrap else super().share(batch)
 
 
 class DDPGTrainer(Trainer):

@@ -45,10 +45,6 @@ class Prior(nn.Module):
         weights = self.weights
         return (self.features(inputs) @ weights.flatten(1)).view(-1, *weights.shape[1:]).transpose(0, 1)
 
-    def rotate(self) -> None:
-        """Pass each member's function to the next member. This changes the values only of actions that have not been tried."""
-        self.weights.copy_(self.weights.roll(1, 1))
-
     def condition(self, inputs: Tensor, directions: Tensor, damping: float) -> Tensor:
         """Condition the functions on being 0 at (n, inputs), along (n, outputs) directions.
 

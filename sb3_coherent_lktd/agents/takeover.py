@@ -18,6 +18,7 @@ from torch import Tensor
 
 from sb3_coherent_lktd.agents.structured import StructuredActions
 from sb3_coherent_lktd.agents.teacher import Teacher
+from sb3_coherent_lktd.agents.trust import Trust
 from sb3_coherent_lktd.common import replay
 from sb3_coherent_lktd.common.action_codec import option_counts
 from sb3_coherent_lktd.common.masks import read_masks
@@ -35,8 +36,8 @@ class Takeover(StructuredActions):
     teacher: Teacher | None = None
     #: Whether the model acts near a teacher: that controller, or else the safe policy from a dataset
     is_taking_over = False
-    #: The number of updates that had been made when the takeover began
-    _takeover_start = 0
+    #: How far the model may depart from the teacher. It exists only during a takeover.
+    _trust: Trust
 
     @classmethod
     def from_controller(
@@ -60,7 +61,7 @@ class Takeover(StructuredActions):
         return model
 
     def _begin_takeover(self) -> None:
-        self.is_taking_over, self._takeover_start = True, self._n_updates
+        self.is_taking_over = True
 
     def _has_safe_policy(self) -> bool:
         """Whether the model has learned only from datasets, so that it acts by the safe policy."""

@@ -129,8 +129,8 @@ def _check_gamma(gamma: float, terminations: np.ndarray) -> None:
 def _warn_if_unseen(unseen: float, stacklevel: int) -> None:
     if unseen > TOLERATED:
         warnings.warn(
-            f"About {unseen:.0%} of the policy's return comes after it does what the log has not seen. The interval is "
-            "widened by rewards of the log's own size, and the real ones may be larger.",
+            f"About {unseen:.0%} of the policy's return comes after it does what the dataset has not seen. The interval is "
+            "widened by rewards of the dataset's own size, and the real ones may be larger.",
             PosteriorWarning,
             stacklevel=stacklevel,
         )

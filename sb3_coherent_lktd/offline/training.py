@@ -71,7 +71,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         if type(buffer).add not in (ReplayBuffer.add, DictReplayBuffer.add):
             checks.refuse("replay_buffer_class", type(buffer), "one with SB3's own `add`, to take logged data")
         if not buffer.handle_timeout_termination:
-            checks.refuse("handle_timeout_termination", False, "True, so that the gaps in a log can be marked")
+            checks.refuse("handle_timeout_termination", False, "True, so that the gaps in a dataset can be marked")
         # SB3's buffer holds equally many rows for each environment, so the last row may have to repeat.
         self._extend([logged] + [logged.last()] * (-len(logged) % self.n_envs))
 
@@ -111,7 +111,7 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
         if self._vec_normalize_env is None:
             self._learned_raw_log = True
         elif not self._vec_normalize_env.ret_rms.count >= 1 and self._vec_normalize_env.training:
-            raise ValueError("The model's VecNormalize has no statistics yet, and would only clip the log. Go without it.")
+            raise ValueError("The model's VecNormalize has no statistics yet, and would only clip the dataset. Go without it.")
         is_open, n_updates = n_updates is None, MAX_UPDATES if n_updates is None else n_updates
         first, total_timesteps = self.num_timesteps, self.num_timesteps + n_updates
         self.start_time, self._num_timesteps_at_start, self._total_timesteps = time.time_ns(), first, total_timesteps
@@ -167,7 +167,9 @@ class OfflineAlgorithm(CheckedOffPolicyAlgorithm):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self._is_offline = False  # The flag is still set in a copy that a callback made during `learn_offline`.
         if self._learned_raw_log and self._vec_normalize_env is not None:
-            warnings.warn("The model learned from a log in the task's own units, and VecNormalize undoes that.", stacklevel=2)
+            warnings.warn(
+                "The model learned from a dataset in the task's own units, and VecNormalize undoes that.", stacklevel=2
+            )
             self._learned_raw_log = False
         return super()._setup_learn(*args, **kwargs)
 

@@ -39,7 +39,7 @@ def advise(model: TableModel, schema: Schema, observations: np.ndarray, is_whole
     """
     critic, parts = model._critic(), []
     if (estimate := model._intervals.get(critic)) is None:
-        raise ValueError("This model was saved without its intervals. Give it the log again, with `add_transitions`.")
+        raise ValueError("This model was saved without its intervals. Give it the data again, with `add_transitions`.")
     for batch in np.split(observations, range(_CHUNK, len(observations), _CHUNK)) if len(observations) else ():
         actions = predicted_columns(model, batch)
         stored = th.as_tensor(model.policy.stored_actions(actions))

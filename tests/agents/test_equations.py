@@ -7,7 +7,9 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from torch import nn
+from torch.nn.functional import mse_loss
 
+from sb3_coherent_lktd.agents import cloning
 from sb3_coherent_lktd.agents.actions import OutputPerDimension
 from sb3_coherent_lktd.agents.behaviour import BehaviourModel
 from sb3_coherent_lktd.agents.config import DQNConfig
@@ -78,6 +80,20 @@ def test_the_behaviour_model_finds_the_chances_of_each_dimension():
     th.testing.assert_close(found, chances, atol=0.06, rtol=0)
 
 
+def test_whitening_keeps_a_clones_function_and_helps_it_learn_a_small_difference_of_features(monkeypatch):
+    inputs, start = (th.randn(2000, 4).repeat(1, 2) + 0.05 * th.randn(2000, 8)) / 3, Perceptrons(1, [8, 32, 1], nn.ReLU, 0.1)
+    targets = 20 * (inputs[:, :1] - inputs[:, 4:5])
+
+    def fitted(steps, config):
+        cloning.fit(network := copy.deepcopy(start), inputs, targets, mse_loss, steps, config)
+        return network(inputs)[0]
+
+    th.testing.assert_close(fitted(1, DQNConfig(cloning_step_size=1e-9)), start(inputs)[0], atol=1e-4, rtol=0)
+    error = mse_loss(fitted(300, CONFIG), targets)
+    monkeypatch.setattr(cloning, "_MAX_WHITENED", 0)
+    assert error < mse_loss(fitted(300, CONFIG), targets) / 3
+
+
 @pytest.mark.parametrize("offline", [False, True])
 def test_an_update_steps_each_member_on_its_own_rows_and_targets(offline):
     model = make().learn(100)
@@ -100,15 +116,23 @@ def test_an_update_steps_each_member_on_its_own_rows_and_targets(offline):
         chances = [network.behaviour.logits(network.inputs(item.observations))[0].softmax(1).numpy() for item in outcomes]
         values = (before(inputs) + network.prior_size * network.prior(inputs)).numpy() + offset / unit
     optimism = []
+
+    def own_rows(member):
+        if offline:
+            return [row for row in range(10) if learner.halves[7 * row, member]][:5]
+        places = learner.even_share(10, 2).rows.tolist()
+        assert sorted(places[0] + places[1]) == [*range(10)]
+        return places[member]
+
     for member in range(4):
         allowed, learned = np.where(outcomes[member % 2].masks, 0, -np.inf), without_prior[member % 2]
         plain = learned[member, range(10), (learned[(member + 1) % 4] + allowed).argmax(1)] + offset / unit
         excess = (following[member % 2][member] + allowed).max(1) - plain
-        optimism += [excess[row] for row in sorted(range(10), key=lambda row: not learner.halves[7 * row, member])[:5]]
+        optimism += [*excess[own_rows(member)]]
     centring = round((0.01 / (1 - moments.discount)) ** 8, 2) * (not offline)
     assert offline or 0.1 < centring < 1
     for member in range(4):
-        rows = [row for row in range(10) if learner.halves[7 * row, member]][:5]
+        rows = own_rows(member)
         outcome, every, errors = outcomes[member % 2], following[member % 2], []
         scores = every[member]
         if offline:
@@ -140,16 +164,6 @@ def test_the_prior_is_conditioned_as_a_gaussian_is():
         expected = np.linalg.solve(np.eye(len(before)) + seen.T @ seen / noise, before[..., action])
         np.testing.assert_allclose(prior.weights[..., action], expected, atol=1e-4)
     assert prior(inputs).mean(0).abs().max() < 1e-4
-
-
-def test_the_priors_pass_from_member_to_member_online_only():
-    model = make().learn(40)
-    network, far = model.q_net, 30 * th.randn(5, 3)
-    for offline in False, True:
-        network.returns.moments.batches, before, model._is_offline = CONFIG.prior_rotation - 1, network.prior(far), offline
-        observe(model._trainer(), model._sample_batch(16))
-        distances = [(network.prior(far) - before.roll(turns, 0)).norm() for turns in range(4)]
-        assert np.argmin(distances) == (not offline)
 
 
 @pytest.mark.parametrize(("features", "shrinks"), [(3, False), (600, True)])

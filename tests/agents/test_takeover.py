@@ -11,9 +11,12 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import IdentityEnv
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_coherent_lktd import CoherentDDPG, CoherentDQN
+from sb3_coherent_lktd.agents.config import DQNConfig
+from sb3_coherent_lktd.agents.trust import Trust
 from studies.known_tasks import Thermostat
 from tests.agents.helpers import Masked
 from tests.agents.test_structured_actions import OBSERVATIONS, SPACES, Strict, WithMasks, columns
@@ -91,6 +94,29 @@ def test_a_choice_is_left_where_another_is_clearly_better():
     model = CoherentDQN.from_controller(lambda _: 0, Masked(), gamma=0.5, learning_starts=100, config=config, seed=0)
     assert model.learn(400).predict(0, deterministic=True)[0] == 0
     assert model.learn(800, reset_num_timesteps=False).predict(0, deterministic=True)[0] == 2
+
+
+@pytest.mark.parametrize(("later", "factor"), [(9.0, np.exp(0.15)), (8.0, np.exp(0.15 - 0.5**0.5)), (30.0, np.exp(1.5))])
+def test_an_episodes_return_beside_the_teachers_scales_the_radius(later, factor):
+    config, trust = DQNConfig(radius_steps=2), Trust(0.2)
+    for total, trust.updates in (8.0, 0), (10.0, 500), (later, 501):
+        for is_last in False, True:
+            trust.record(np.array([not is_last]), np.array([total / 2]), np.array([is_last]), config)
+    assert trust.radius == pytest.approx(0.2 * factor, rel=3e-3)
+    assert trust.trial_chance(config) == pytest.approx(0.02 * factor, rel=3e-3)
+    assert trust.required_lead(config) == pytest.approx((0.2 * factor) ** -0.5, rel=3e-3)
+
+
+@pytest.mark.parametrize("does_lose", [False, True])
+def test_trials_of_other_choices_grow_common_only_if_they_do_not_lose(does_lose):
+    """The members learn nothing here, so their trials are arbitrary actions, and the policy stays the controller's."""
+    config = {"settling_updates": 10, "radius_steps": 20, "critic_gain": 1e-9, "gain_rate": 0, "takeover_lead": 1e6}
+    config |= {"prior_damping": 1e6, "shrink_interval": 0}
+    env = gym.wrappers.TransformReward(IdentityEnv(4, ep_length=20), lambda reward: reward if does_lose else 1.0)
+    model = CoherentDQN.from_controller(lambda state: state, env, config=config, **QUICK).learn(800)
+    share = np.mean(model.replay_buffer.actions[500:800] != model.replay_buffer.observations[500:800])
+    assert share < 0.04 if does_lose else share > 0.15
+    assert CoherentDQN.load(saved(model))._trust == model._trust
 
 
 def test_with_vec_normalize_whole_numbers_stay_whole_and_a_loaded_model_needs_no_environment():
