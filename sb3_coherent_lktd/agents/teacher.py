@@ -28,6 +28,8 @@ class Teacher:
     channels_last = False
     #: Why the controller could not be loaded, if it could not
     _failure: str | None = None
+    #: It is kept between calls, because building it costs more than a simple controller does.
+    _codec: ActionCodec | None = None
 
     def __init__(self, controller: Any) -> None:
         if not (hasattr(controller, "predict") or callable(controller)):
@@ -81,7 +83,8 @@ class Teacher:
         else:
             extras = [{"action_masks": mask} for mask in masks] if masks is not None and takes_masks else [{}] * count
             actions = [ask(replay.rows(observations, row), **extras[row]) for row in range(count)]
-        columns = ActionCodec(action_space).read(actions, "the controller's actions", clip=True)[0]
+        self._codec = self._codec or ActionCodec(action_space)
+        columns = self._codec.read(actions, "the controller's actions", clip=True)[0]
         if len(columns) != count:
             raise ValueError(f"The controller gave {len(columns)} actions of {action_space} for {count} observations.")
         return columns
@@ -93,7 +96,7 @@ class Teacher:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the controller. An SB3 model is stored by its own ``save``, without its environment and its data."""
-        state = vars(self) | {"controller": None, "_normalizers": None}
+        state = vars(self) | {"controller": None, "_normalizers": None, "_codec": None}
         if self._failure:
             return state
         if not isinstance(self.controller, BaseAlgorithm):

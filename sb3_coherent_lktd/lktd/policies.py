@@ -8,6 +8,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from sb3_coherent_lktd.common.calls import WeakCall, hooked
 from sb3_coherent_lktd.core.jacobian import Linearized, perceptron_jacobian
@@ -20,7 +21,8 @@ _SLOPES: dict[type, Callable[[Tensor], Tensor]] = {nn.ReLU: th.sign, nn.Tanh: la
 
 def _is_unaltered(module: nn.Module) -> bool:
     """Return whether calling the module runs no user code. The optimizer's own hooks do nothing without gradients."""
-    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    own, everywhere = (module._forward_hooks, module._forward_pre_hooks), (_global_forward_hooks, _global_forward_pre_hooks)
+    hooks = [hook for table in own + everywhere for hook in table.values()]
     return "forward" not in vars(module) and all(isinstance(hook, WeakCall) for hook in hooks)
 
 

@@ -182,6 +182,13 @@ def test_deleting_a_model_frees_its_replay_buffer_at_once(cls):
     assert buffer() is None
 
 
+def test_a_users_hook_on_all_modules_sees_the_calls_of_an_update():
+    network, called = make(LKTDDQN).q_net, []
+    with th.nn.modules.module.register_module_forward_hook(lambda module, *_: called.append(module)):
+        network.linearize(th.ones(2, 3))
+    assert {*network.q_net} <= {*called}
+
+
 def test_the_hook_on_all_modules_lasts_until_the_networks_first_call():
     gc.collect()
     th.nn.Identity()(0)
