@@ -4,7 +4,7 @@ environments:
   HalfCheetah-v5: {steps: 5e4}
   Walker2d-v5: {steps: 5e4}
   Ant-v5: {steps: 5e4}
-seeds: 801-802
+seeds: 801-803
 eval_freq: 10000
 eval_episodes: 5
 arms:

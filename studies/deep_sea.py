@@ -24,8 +24,7 @@ def report(study: Measurement) -> str:
     )
 
 
-#: A run on the largest sea takes an hour and a half.
-SEEDS = {20: range(621, 626), 30: range(621, 626), 50: range(621, 622)}
+SEEDS = {20: range(631, 636), 30: range(631, 634)}
 STUDY = Measurement("deep_sea", [(search, {"size": size, "seed": seed}) for size in SEEDS for seed in SEEDS[size]], report)
 
 if __name__ == "__main__":
