@@ -23,6 +23,17 @@ SEEDS, STEPS, INTERVAL, FIRST_STEPS, EPISODES = [921], 30_000, 2500, 5000, 10
 CONTROLLER, LOG, NOTHING, WRAPPER = "a controller", "a log", "nothing", "nothing, behind a float wrapper"
 
 
+class Falls(gym.Wrapper[Any, Any, Any, Any]):
+    """Counts the episodes that end before their time limit: the motor trips, or the pole falls."""
+
+    count = 0
+
+    def step(self, action: Any) -> Any:
+        result = super().step(action)
+        self.count += bool(result[2])
+        return result
+
+
 def _model(task: str, start: str, env: gym.Env[Any, Any], seed: int) -> Any:
     space = env.action_space
     cls: Any = CoherentDDPG if isinstance(space, gym.spaces.Box) else CoherentDQN
@@ -38,13 +49,14 @@ def _model(task: str, start: str, env: gym.Env[Any, Any], seed: int) -> Any:
 
 def learn(task: str, start: str, seed: int) -> list[dict[str, Any]]:
     env, other = (AsBox(make(task)) if start == WRAPPER else make(task) for _ in range(2))
-    model, curve = _model(task, start, monitor := Monitor(env), seed), []
+    model, curve = _model(task, start, monitor := Monitor(counted := Falls(env)), seed), []
     for steps in range(0, FIRST_STEPS + 1 if start == LOG else STEPS + 1, INTERVAL):
         if steps:
             model.learn(INTERVAL, reset_num_timesteps=False)
         found = returns(other, lambda state: model.predict(state, deterministic=True)[0], EPISODES, seed=seed)
         played = monitor.episode_returns or [0.0]
-        curve.append({"steps": steps, "return": found.mean(), "training": np.mean(played), "episodes": len(played)})
+        training = {"training": np.mean(played), "episodes": len(played), "falls": counted.count}
+        curve.append({"steps": steps, "return": found.mean()} | training)
     return curve
 
 
@@ -55,6 +67,23 @@ def references(task: str, seed: int) -> dict[str, float]:
     teacher = returns(env, controller(task, env.action_space, SETTINGS[task]), 10 * EPISODES, seed=seed)
     random = returns(env, lambda _: env.action_space.sample(), 3 * EPISODES, seed=seed)
     return {"teacher": teacher[:EPISODES].mean(), "teacher in general": teacher.mean(), "random": random.mean()}
+
+
+def teachers_falls(task: str, seed: int) -> dict[str, float]:
+    env = Falls(make(task))
+    act, (state, _) = controller(task, env.action_space, SETTINGS[task]), env.reset(seed=seed)
+    for _ in range(FIRST_STEPS):
+        state, _, terminated, truncated, _ = env.step(act(state))
+        state = env.reset()[0] if terminated or truncated else state
+    return {"the teacher's falls": env.count}
+
+
+def _falls(study: Measurement) -> pd.DataFrame:
+    runs = study.frame(learn).query(f"steps == {FIRST_STEPS}").merge(study.frame(teachers_falls))
+    runs = runs[runs["start"] != NOTHING].copy()
+    runs["runs over the limit"] = runs["falls"] > 2 * runs["the teacher's falls"] + 1
+    how = {"falls": "mean", "the teacher's falls": "mean", "runs over the limit": "sum"}
+    return runs.groupby(["task", "start"], sort=False).agg(how)
 
 
 def _curves(study: Measurement) -> pd.DataFrame:
@@ -82,7 +111,9 @@ def report(study: Measurement) -> str:
         f"# Taking over\n\nFrom `python -m studies.takeover`, with the seeds {SEEDS}. A run has {STEPS:,} steps, or "
         f"{FIRST_STEPS:,} after a log, and is evaluated on {EPISODES} episodes every {INTERVAL:,}. The first three "
         "columns are on a scale on which random actions have 0 and the controller 1. The lowest evaluation is that of any "
-        f"seed, and the rest are means. The first training episodes are those of {FIRST_STEPS:,} steps.\n\n{table(summary)}\n"
+        f"seed, and the rest are means. The first training episodes are those of {FIRST_STEPS:,} steps.\n\n"
+        f"{table(summary)}\n\nThe mean number of trips and falls in those steps. The limit is twice the teacher's, plus one."
+        f"\n\n{table(_falls(study))}\n"
     )
 
 
@@ -101,7 +132,9 @@ def picture(study: Measurement) -> Figure:
 
 _RUNS = [*((task, start) for task in SETTINGS for start in (CONTROLLER, NOTHING)), ("Motor", LOG), ("Inventory", WRAPPER)]
 CASES = [(learn, {"task": task, "start": start, "seed": seed}) for seed in SEEDS for task, start in _RUNS]
-STUDY = Measurement("takeover", CASES + [(references, {"task": t, "seed": s}) for s in SEEDS for t in SETTINGS], report)
+CASES += [(references, {"task": task, "seed": seed}) for seed in SEEDS for task in SETTINGS]
+CASES += [(teachers_falls, {"task": task, "seed": seed}) for seed in SEEDS for task in ("Motor", "CartPole-v1")]
+STUDY = Measurement("takeover", CASES, report)
 
 if __name__ == "__main__":
     STUDY.main(__doc__)

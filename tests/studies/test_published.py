@@ -13,6 +13,7 @@ from sb3_coherent_lktd.compare.study import load
 from studies import (
     ablation,
     control_suite,
+    ddpg_ablation,
     ddpg_report,
     deep_sea,
     evaluation,
@@ -32,7 +33,7 @@ RESULTS = "".join(PAGES)
 #: The table of claims has words and no figures.
 SECTIONS = [section for page in PAGES for section in page.split("\n## ")[1:] if "| Claim |" not in section]
 MEASUREMENTS = [module.STUDY for module in (ablation, agents, control_suite, deep_sea, evaluation, intervals, logs, tables)]
-MEASUREMENTS += [module.STUDY for module in (mixed_actions, real_gains, real_intervals, takeover)]
+MEASUREMENTS += [module.STUDY for module in (ddpg_ablation, mixed_actions, real_gains, real_intervals, takeover)]
 
 assert SECTIONS
 
