@@ -18,8 +18,6 @@ DEFAULTS = "The defaults"
 DQN_ARMS: dict[str, dict[str, Any]] = {
     DEFAULTS: {},
     "No priors": {"prior_scale": 0},
-    "No rotation of the priors": {"config": {"prior_rotation": 0}},
-    "No bootstrap": {"config": {"bootstrap": False}},
     "One-step targets": {"n_steps": 1},
     "A fixed gain": {"config": {"gain_rate": 0}},
     "No dither": {"config": {"dither": 0}},

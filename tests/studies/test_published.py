@@ -17,6 +17,7 @@ from studies import (
     ddpg_report,
     deep_sea,
     evaluation,
+    hard_tasks,
     intervals,
     logs,
     mixed_actions,
@@ -33,7 +34,7 @@ RESULTS = "".join(PAGES)
 #: The table of claims has words and no figures.
 SECTIONS = [section for page in PAGES for section in page.split("\n## ")[1:] if "| Claim |" not in section]
 MEASUREMENTS = [module.STUDY for module in (ablation, agents, control_suite, deep_sea, evaluation, intervals, logs, tables)]
-MEASUREMENTS += [module.STUDY for module in (ddpg_ablation, mixed_actions, real_gains, real_intervals, takeover)]
+MEASUREMENTS += [module.STUDY for module in (ddpg_ablation, hard_tasks, mixed_actions, real_gains, real_intervals, takeover)]
 
 assert SECTIONS
 
