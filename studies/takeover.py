@@ -70,12 +70,9 @@ def references(task: str, seed: int) -> dict[str, float]:
 
 
 def teachers_falls(task: str, seed: int) -> dict[str, float]:
-    env = Falls(make(task))
-    act, (state, _) = controller(task, env.action_space, SETTINGS[task]), env.reset(seed=seed)
-    for _ in range(FIRST_STEPS):
-        state, _, terminated, truncated, _ = env.step(act(state))
-        state = env.reset()[0] if terminated or truncated else state
-    return {"the teacher's falls": env.count}
+    env = make(task)
+    log = record(env, controller(task, env.action_space, SETTINGS[task]), FIRST_STEPS, seed)
+    return {"the teacher's falls": int(log["terminations"].sum())}
 
 
 def _falls(study: Measurement) -> pd.DataFrame:

@@ -19,11 +19,14 @@ from sb3_coherent_lktd.lktd.tracer import WHAT_WORKS, refuse_actor
 _SLOPES: dict[type, Callable[[Tensor], Tensor]] = {nn.ReLU: th.sign, nn.Tanh: lambda output: 1 - output.square()}
 
 
-def _is_unaltered(module: nn.Module) -> bool:
-    """Return whether calling the module runs no user code. The optimizer's own hooks do nothing without gradients."""
-    own, everywhere = (module._forward_hooks, module._forward_pre_hooks), (_global_forward_hooks, _global_forward_pre_hooks)
-    hooks = [hook for table in own + everywhere for hook in table.values()]
-    return "forward" not in vars(module) and all(isinstance(hook, WeakCall) for hook in hooks)
+def _are_unaltered(*modules: nn.Module) -> bool:
+    """Return whether calling the modules runs no user code. The optimizer's own hooks do nothing without gradients."""
+    tables = [_global_forward_hooks, _global_forward_pre_hooks]
+    for module in modules:
+        if "forward" in vars(module):
+            return False
+        tables += module._forward_hooks, module._forward_pre_hooks
+    return all(isinstance(hook, WeakCall) for table in tables for hook in table.values())
 
 
 class LKTDQNetwork(QNetwork):
@@ -36,7 +39,7 @@ class LKTDQNetwork(QNetwork):
         if not is_perceptron or [*self.features_extractor.parameters()]:
             return None
         with th.no_grad():
-            if type(self) is LKTDQNetwork and all(map(_is_unaltered, (self, self.q_net, *modules))):
+            if type(self) is LKTDQNetwork and _are_unaltered(self, self.q_net, *modules):
                 values = self.extract_features(observations, self.features_extractor)
                 for module in modules:
                     if type(module) is nn.Linear:
