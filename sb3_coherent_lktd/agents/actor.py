@@ -18,6 +18,7 @@ from sb3_coherent_lktd.agents.config import DDPGConfig
 from sb3_coherent_lktd.agents.heads import Head, allowed_options
 from sb3_coherent_lktd.agents.members import Members
 from sb3_coherent_lktd.agents.perceptrons import Perceptrons, load_plain
+from sb3_coherent_lktd.agents.trust import Trust
 from sb3_coherent_lktd.common import migrations
 from sb3_coherent_lktd.common.masks import read_masks
 from sb3_coherent_lktd.common.normalization import Normalizer
@@ -95,13 +96,16 @@ class ActorLearner(nn.Module):
         return self.head(self.target(states)[0], masks)
 
     @th.no_grad()
-    def update(self, critic: Members, states: Tensor, updates: int, masks: Tensor | None = None) -> None:
+    def update(
+        self, critic: Members, states: Tensor, updates: int, masks: Tensor | None = None, trust: Trust | None = None
+    ) -> None:
         """Move the actions at a subset of the (n, features) states along the gradient of the critic.
 
         :param updates: The number of updates so far, which sets the decay of the step size.
         :param masks: (n, options), true for those that are allowed.
+        :param trust: How far the actor may depart from its anchor, during a takeover.
         """
-        if self.anchor is not None and self.anchor.trust.is_settling(self.config):
+        if trust is not None and trust.is_settling(self.config):
             return
         config, stride = self.config, max(len(states) // self.config.actor_rows, 1)
         if self.head.sizes:  # Each state takes two rows: one for the actor's own discrete action, and one for a rival.
@@ -109,14 +113,14 @@ class ActorLearner(nn.Module):
         else:
             states = states[::stride]
         trace = self.moving.trace(states)
-        moves = self._moves(critic, states, trace.outputs[0], masks).unsqueeze(0)
+        moves = self._moves(critic, states, trace.outputs[0], masks, trust).unsqueeze(0)
         # Each row is one scalar measurement for the Kalman step. Its error is the length of the desired move, and its Jacobian
         # is that of the outputs along the direction of the move.
         lengths = th.linalg.vector_norm(moves, dim=2).add_(_TINY)
         linearization = Linearization(lengths, trace.jacobian(moves.div_(lengths.unsqueeze(2))))
         self.step(linearization, config.actor_gain * config.decay(updates))
 
-    def _moves(self, critic: Members, states: Tensor, outputs: Tensor, masks: Tensor | None) -> Tensor:
+    def _moves(self, critic: Members, states: Tensor, outputs: Tensor, masks: Tensor | None, trust: Trust | None) -> Tensor:
         """Return the desired change in each of the actor's (n, outputs) outputs."""
         head, scores = self.head, self.head.scores(outputs)
         chosen = self._rivals(scores, masks) if head.sizes else scores
@@ -127,14 +131,16 @@ class ActorLearner(nn.Module):
         # Normalize each state's gradient, or the few states with steep Q-values would dominate the step.
         moves = slopes.div_(slopes.square().mean(1, keepdim=True).sqrt_().add_(_TINY)).mul_(1 - numbers.square())
         moves = moves.sub_(before_tanh, alpha=self.config.centring)
-        if self.anchor is not None:
+        if trust is not None:
+            assert self.anchor is not None
             anchored = self.anchor.network(states)[0]
             offsets = numbers - head.before_tanh(anchored, chosen).tanh()
             # The trust region applies only to the continuous actions that go with the teacher's own discrete action.
             is_taught = (head.best(head.scores(anchored), masks) == chosen).all(1, keepdim=True)
-            moves = th.where(
-                is_taught, self.anchor.restrain(moves, every[..., head.places[: head.numbers]], offsets * is_taught), moves
+            restrained = self.anchor.restrain(
+                moves, every[..., head.places[: head.numbers]], offsets * is_taught, trust.radius
             )
+            moves = th.where(is_taught, restrained, moves)
         if not head.sizes:
             return moves
         # Regress the rival's score, minus that of the actor's own discrete action, on its advantage. The advantage is

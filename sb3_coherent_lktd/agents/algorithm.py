@@ -144,9 +144,9 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
         return super()._setup_learn(*args, **kwargs)
 
     def _trainer(self) -> Trainer:
-        if not self._is_offline:
-            return self.trainer_class(self.policy, self.gamma)
-        return cast(Trainer, self._log_trainer())
+        trainer = cast(Trainer, self._log_trainer()) if self._is_offline else self.trainer_class(self.policy, self.gamma)
+        trainer.trust = self._trust if self.is_taking_over else None
+        return trainer
 
     def _log_trainer(self) -> LogTrainer:
         return self.offline_trainer_class(self.policy, self.gamma, self._has_never_acted())

@@ -1,14 +1,12 @@
 """The trust region that keeps an actor near the teacher that it has taken over from."""
 
 import copy
-from dataclasses import astuple
 
 import torch as th
 from torch import Tensor, nn
 
 from sb3_coherent_lktd.agents.config import TakeoverConfig
 from sb3_coherent_lktd.agents.perceptrons import Perceptrons
-from sb3_coherent_lktd.agents.trust import Trust
 
 
 class Anchor(nn.Module):
@@ -17,23 +15,22 @@ class Anchor(nn.Module):
     def __init__(self, network: Perceptrons, config: TakeoverConfig) -> None:
         super().__init__()
         self.network, self.config = copy.deepcopy(network).requires_grad_(False), config
-        self.trust = Trust(config.least_radius)
         #: A running mean of the root mean square distance that the actions have moved from the anchor's
         self.distance = 0.0
 
     def get_extra_state(self) -> Tensor:
-        return th.tensor([self.distance, *astuple(self.trust)], dtype=th.float32)
+        return th.tensor(self.distance)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.distance, self.trust = state[0].item(), Trust(*state[1:].tolist())
+        self.distance = state.item()
 
-    def restrain(self, moves: Tensor, slopes: Tensor, offsets: Tensor) -> Tensor:
+    def restrain(self, moves: Tensor, slopes: Tensor, offsets: Tensor, radius: float) -> Tensor:
         """Shorten the (n, numbers) moves where the members disagree, and add a pull towards the anchor.
 
         :param slopes: (members, n, numbers), each member's gradient with respect to the continuous actions.
         :param offsets: The actor's actions minus the anchor's.
         """
-        radius, chance = self.trust.radius, 1 / len(slopes)
+        chance = 1 / len(slopes)
         self.distance += self.config.distance_rate * (offsets.square().mean().sqrt().item() - self.distance)
         # This ratio is 1 if the members' gradients are equal, and about 1 / members if they are independent.
         shared = slopes.mean(0).square().sum(1, keepdim=True) / slopes.square().sum(2, keepdim=True).mean(0).add_(1e-30)

@@ -31,7 +31,6 @@ from sb3_coherent_lktd.agents.exploration import next_noise, noisy_actions
 from sb3_coherent_lktd.agents.offline import OfflineDDPGTrainer
 from sb3_coherent_lktd.agents.online import DDPGTrainer
 from sb3_coherent_lktd.agents.structured import AnyActions
-from sb3_coherent_lktd.agents.trust import Trust
 from sb3_coherent_lktd.common import checks, replay, saving
 from sb3_coherent_lktd.common.action_codec import ActionCodec
 from sb3_coherent_lktd.common.boldness import Boldness
@@ -216,11 +215,6 @@ class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
         if not self.is_taking_over:
             self._boldness.record(self.policy.unscale_action(buffer_action), self._paid(reward), dones, infos)
 
-    @property
-    def _trust(self) -> Trust:  # type: ignore[override]
-        assert self.policy.actor_learner.anchor is not None
-        return self.policy.actor_learner.anchor.trust
-
     def _has_safe_policy(self) -> bool:
         return self.policy.behaviour is not None and self._n_updates > 0 and self._has_never_acted()
 
@@ -243,12 +237,12 @@ class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
         following.imitate(self.policy, observations, cast(th.Tensor, self._taught(observations, rows.next_masks)))
 
     def _follow(self, observations: PyTorchObs, taught: th.Tensor | None, masks: th.Tensor | None) -> th.Tensor:
-        return following.follow_numbers(self.policy, observations, taught, masks)
+        return following.follow_numbers(self.policy, observations, taught, masks, self._trust)
 
     def _perturb(self, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         assert self._noise is not None and self._last_obs is not None
         observations = self.policy.obs_to_tensor(self._last_obs)[0]
-        return following.perturb_numbers(self.policy, observations, actions, self._noise[..., -1], masks)
+        return following.perturb_numbers(self.policy, observations, actions, self._noise[..., -1], masks, self._trust)
 
     def dump_logs(self) -> None:
         if not self._is_offline:

@@ -18,12 +18,10 @@ from sb3_coherent_lktd.agents.algorithm import MemberAlgorithm
 from sb3_coherent_lktd.agents.config import DQNConfig
 from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNCnnPolicy, CoherentDQNMultiInputPolicy, CoherentDQNPolicy
 from sb3_coherent_lktd.agents.offline import OfflineDQNTrainer
-from sb3_coherent_lktd.agents.online import BootstrapDQNTrainer, DQNTrainer
+from sb3_coherent_lktd.agents.online import DQNTrainer
 from sb3_coherent_lktd.agents.q_network import Following, followed
 from sb3_coherent_lktd.agents.settings import MemberSettings
 from sb3_coherent_lktd.agents.structured import AnyActions
-from sb3_coherent_lktd.agents.trainer import Trainer
-from sb3_coherent_lktd.agents.trust import Trust
 from sb3_coherent_lktd.common import checks, choices, replay
 from sb3_coherent_lktd.common.action_codec import codec_for
 from sb3_coherent_lktd.common.calls import holding
@@ -147,15 +145,6 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, AnyActions):
 
     def _has_safe_policy(self) -> bool:
         return self.policy.q_net.is_advising
-
-    def _begin_takeover(self) -> None:
-        super()._begin_takeover()
-        self._trust = Trust(self.config.least_radius)
-
-    def _trainer(self) -> Trainer:
-        if self.is_taking_over and not self._is_offline:
-            return BootstrapDQNTrainer(self.policy, self.gamma)
-        return super()._trainer()
 
     def _follow(self, observations: PyTorchObs, taught: th.Tensor | None, masks: th.Tensor | None) -> th.Tensor:
         return following.follow_choices(self.policy, observations, taught, masks, self._trust)

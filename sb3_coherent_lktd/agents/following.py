@@ -45,7 +45,7 @@ def follow_choices(
 
 
 def follow_numbers(
-    policy: CoherentDDPGPolicy, observations: PyTorchObs, taught: Tensor | None, masks: Tensor | None
+    policy: CoherentDDPGPolicy, observations: PyTorchObs, taught: Tensor | None, masks: Tensor | None, trust: Trust
 ) -> Tensor:
     """Return the teacher's flat actions, shifted by the difference between the actor and its anchor.
 
@@ -68,13 +68,18 @@ def follow_numbers(
         return actions
     others = head(outputs, masks)
     ours, theirs = (critic.outputs(critic.encoding.encode(states, part)[0]) for part in (others, actions))
-    leaves = _is_clear(ours - theirs, anchor.trust, policy.config) & (head.split(others)[1] != chosen).any(1, keepdim=True)
+    leaves = _is_clear(ours - theirs, trust, policy.config) & (head.split(others)[1] != chosen).any(1, keepdim=True)
     return th.where(leaves if masks is None else leaves | ((chosen > 0) & ~masks).any(1, keepdim=True), others, actions)
 
 
 @th.no_grad()
 def perturb_numbers(
-    policy: CoherentDDPGPolicy, observations: PyTorchObs, actions: np.ndarray, lasting: np.ndarray, masks: np.ndarray | None
+    policy: CoherentDDPGPolicy,
+    observations: PyTorchObs,
+    actions: np.ndarray,
+    lasting: np.ndarray,
+    masks: np.ndarray | None,
+    trust: Trust,
 ) -> np.ndarray:
     """Return the actions with noise whose size follows the actor's distance from the teacher.
 
@@ -85,7 +90,7 @@ def perturb_numbers(
     head, config, anchor = policy.actor.head, policy.config, policy.actor_learner.anchor
     assert anchor is not None
     numbers, chosen = head.split(th.as_tensor(actions, device=policy.device))
-    if head.sizes and (tries := np.random.random_sample((len(actions), 1)) < anchor.trust.trial_chance(config)).any():
+    if head.sizes and (tries := np.random.random_sample((len(actions), 1)) < trust.trial_chance(config)).any():
         drawn = head.best(th.rand_like(chosen) - chosen, None if masks is None else th.tensor(masks, device=policy.device) > 0)
         own = head.before_tanh(policy.actor.network(policy.critic.inputs(observations))[0], drawn).tanh()
         own += config.calm_noise * th.randn_like(own)

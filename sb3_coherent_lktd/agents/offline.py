@@ -9,7 +9,7 @@ from sb3_coherent_lktd.agents import cloning, safe_actor
 from sb3_coherent_lktd.agents.batches import Encoded
 from sb3_coherent_lktd.agents.ddpg_policies import CoherentDDPGPolicy
 from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNPolicy
-from sb3_coherent_lktd.agents.online import BootstrapDQNTrainer, DDPGTrainer, next_masks
+from sb3_coherent_lktd.agents.online import DDPGTrainer, DQNTrainer, next_masks
 from sb3_coherent_lktd.agents.targets import ActorPolicy, Cautious, Rule
 from sb3_coherent_lktd.common.replay import Batch
 from sb3_coherent_lktd.common.returns import horizon
@@ -28,10 +28,10 @@ class LogTrainer(Protocol):
         """Replace the policy with the model of the behaviour policy."""
 
 
-class OfflineDQNTrainer(BootstrapDQNTrainer):
+class OfflineDQNTrainer(DQNTrainer):
     """:param is_safe: Whether the model has learned only from datasets, so that it acts by the safe policy."""
 
-    gap_factor = 1.0
+    gap_factor, is_cautious = 1.0, True
 
     def __init__(self, policy: CoherentDQNPolicy, gamma: float, is_safe: bool) -> None:
         super().__init__(policy, gamma)

@@ -30,6 +30,11 @@ class DQNTrainer(Trainer):
 
     policy: CoherentDQNPolicy
 
+    @property
+    def is_cautious(self) -> bool:
+        """Whether the policy leaves a teacher, or a dataset's behaviour, only by a margin of the members' spread."""
+        return self.trust is not None
+
     def _stretches(self) -> float:
         """Return the horizon divided by ``horizon_per_step``, and at least 1. The ends of episodes shorten the horizon."""
         return max(horizon(self.gamma * (1 - self.critic.returns.moments.end)) / self.policy.config.horizon_per_step, 1)
@@ -53,7 +58,12 @@ class DQNTrainer(Trainer):
         return [longest] if self.trains_extractor or longest == 1 else [1, longest]
 
     def share(self, batch: Batch) -> Share:
-        """Use no bootstrap: a member could not follow its optimism along a path whose few transitions belong to others."""
+        """Use the bootstrap only for a cautious policy, which needs the members' spread to show the noise in the data.
+
+        It would harm exploration: a member could not follow its optimism along a path whose few transitions belong to others.
+        """
+        if self.is_cautious and self.policy.config.bootstrap:
+            return self.policy.learner.bootstrap_share(batch.identities)
         return self.policy.learner.even_share(len(batch.actions), 2)
 
     def rule(self, batch: Batch) -> Rule:
@@ -87,16 +97,6 @@ class DQNTrainer(Trainer):
         if config.shrink_interval:
             tolerance = config.prior_tolerance / (self.critic.settings.prior_scale * self.gap_factor)
             prior.shrink(remainders, tolerance, config.shrink_interval)
-
-
-class BootstrapDQNTrainer(DQNTrainer):
-    """For a policy that leaves a teacher, or a dataset's behaviour, only by a margin of the members' spread.
-
-    The bootstrap makes that spread show the noise in the data. Members that all see the same transitions agree on it.
-    """
-
-    def share(self, batch: Batch) -> Share:
-        return self.policy.learner.bootstrap_share(batch.identities) if self.policy.config.bootstrap else super().share(batch)
 
 
 class DDPGTrainer(Trainer):

@@ -16,6 +16,7 @@ from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs
 from stable_baselines3.common.vec_env import VecTransposeImage, is_vecenv_wrapped
 from torch import Tensor
 
+from sb3_coherent_lktd.agents.config import TakeoverConfig
 from sb3_coherent_lktd.agents.structured import StructuredActions
 from sb3_coherent_lktd.agents.teacher import Teacher
 from sb3_coherent_lktd.agents.trust import Trust
@@ -32,6 +33,7 @@ class Takeover(StructuredActions):
     The agent defines how it follows the teacher (``_follow``), and how it explores around that (``_perturb``).
     """
 
+    config: TakeoverConfig
     #: The controller that the model has taken over from
     teacher: Teacher | None = None
     #: Whether the model acts near a teacher: that controller, or else the safe policy from a dataset
@@ -61,7 +63,7 @@ class Takeover(StructuredActions):
         return model
 
     def _begin_takeover(self) -> None:
-        self.is_taking_over = True
+        self.is_taking_over, self._trust = True, Trust(self.config.least_radius)
 
     def _has_safe_policy(self) -> bool:
         """Whether the model has learned only from datasets, so that it acts by the safe policy."""

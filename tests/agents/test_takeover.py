@@ -13,6 +13,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import IdentityEnv
 from stable_baselines3.common.vec_env import VecNormalize
+from torch.testing import assert_close
 
 from sb3_coherent_lktd import CoherentDDPG, CoherentDQN
 from sb3_coherent_lktd.agents.config import DQNConfig
@@ -160,6 +161,15 @@ def test_new_weights_neither_begin_nor_end_a_takeover():
     assert (
         taught.predict(OBSERVATIONS[0])[0] == pytest.approx([0.5, 0], abs=1e-6) and plain.policy.actor_learner.anchor is None
     )
+
+
+def test_weights_that_are_set_during_a_takeover_are_not_overwritten_by_imitation():
+    model = CoherentDDPG.from_controller(lambda _: [0.9, 0], ToyEnv(), **QUICK).learn(40)
+    plain = CoherentDDPG("MlpPolicy", ToyEnv(), **QUICK).learn(40)
+    model.set_parameters(saved(plain))
+    model.learn(5, reset_num_timesteps=False)
+    assert_close(model.actor.network.state_dict(), plain.actor.network.state_dict())
+    assert CoherentDDPG.load(saved(model))._trust == model._trust and model._trust.updates == model._n_updates
 
 
 def test_a_controller_that_cannot_be_pickled_does_not_stop_a_save():
