@@ -91,8 +91,8 @@ def _wins(solve: SolvedValues, calibrated: CalibratedValues, critic: Critic, row
     is_narrower = np.mean(ours.upper - ours.lower) <= NARROWER * np.mean(theirs.upper - theirs.lower)
     is_below, is_above = ours.mean < theirs.lower, ours.mean > theirs.upper
     if critic.is_optimal:
-        # Returns bound Q* only from below. LSTD may have found a better policy than the networks', or have found that the data
-        # cannot rule out a far better one.
-        is_open = np.mean(ours.upper - theirs.upper) > np.mean(theirs.upper - theirs.lower)
-        return bool(is_below.mean() <= 1 - INSIDE and (is_narrower or is_open or is_above.mean() > 1 - INSIDE))
+        # Returns bound Q* only from below, so they cannot refute an estimate that lies higher, as it does if the networks'
+        # policy is stuck. But an interval that reaches both higher and lower is merely vague, and its mean is unreliable.
+        is_higher = ours.lower.mean() >= theirs.lower.mean() and ours.upper.mean() > theirs.upper.mean()
+        return bool(is_below.mean() <= 1 - INSIDE and (is_narrower or is_higher))
     return bool(is_narrower and (is_below | is_above).mean() <= 1 - INSIDE)

@@ -1,6 +1,7 @@
 """The default intervals of every class, on tasks whose values are known."""
 
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from sb3_coherent_lktd import (
     QEnsembleCallback,
 )
 from sb3_coherent_lktd.posterior import estimation
+from sb3_coherent_lktd.posterior.summary import Draws
+from sb3_coherent_lktd.posterior.transitions import sample_rows
 from studies.intervals import from_log, scores
 from studies.known_tasks import Escape, Inventory, RareReward, Thermostat
 from tests.helpers import Call, saved
@@ -116,6 +119,21 @@ def test_a_policy_that_is_stuck_does_not_make_q_star_look_as_low_as_its_own_retu
     model = DQN(LKTDPolicy, env, gamma=0.99, exploration_fraction=0.2, seed=833).learn(3000, callback)
     assert model.replay_buffer.dones[2000:3000].sum() < 20  # A good policy would end a hundred episodes.
     assert scores(env, model, callback)["coverage"] > 0.85
+
+
+@pytest.mark.parametrize(
+    ("lower", "upper", "wins"),
+    [(-400, 830, False), (-150, 400, True), (-60, 20, True), (-190, 80, False), (-400, -300, False)],
+    ids=["vague", "higher", "narrower", "alike", "refuted"],
+)
+def test_for_q_star_the_lstd_estimate_must_be_narrower_or_higher_at_both_ends(lower, upper, wins):
+    def with_interval(low, high):
+        sides = np.reshape([(low + high) / 2, *[(high - low) / 3.92] * 2], (3, 1, 1))
+        return SimpleNamespace(draw=lambda *_: Draws(np.zeros((2, 1, 1)), sides=sides))
+
+    model = CoherentDQN("MlpPolicy", Inventory(0.9), seed=0).learn(20)
+    rows = sample_rows(model.replay_buffer, None, 20)
+    assert estimation._wins(with_interval(lower, upper), with_interval(-200, 90), model._critic(), rows) == wins
 
 
 def test_the_estimator_can_be_named_whatever_the_temperature(monkeypatch):
