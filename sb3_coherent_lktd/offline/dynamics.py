@@ -11,9 +11,9 @@ from torch.nn import functional
 #: The number of members, each of which holds out a different fold of the rows, and the sizes of their hidden layers
 MEMBERS, HIDDEN = 5, (96, 96)
 #: Adam's maximum number of steps, the batch size per member, the initial step size, and the steps between two validations
-STEPS, BATCH, STEP_SIZE, CHECK_INTERVAL = 1200, 128, 6e-3, 100
+STEPS, BATCH, STEP_SIZE, CHECK_INTERVAL = 3000, 128, 6e-3, 100
 #: The maximum number of passes over the rows
-PASSES = 15
+PASSES = 40
 #: The number of held-out rows that each member is validated on
 _CHECKED = 1000
 #: The least noise standard deviation of a continuous target, as a share of the linear model's root mean square residual

@@ -106,7 +106,8 @@ def evaluate_offline(
             logged = own[0] if own else _normal(_estimate(log, starts, None, gamma, network, rounds)[0], log, start_rows)
             clone, *played = simulation.play_all(log, [None, *policies], starts, gamma, deterministic)
             count = simulation.EPISODES if start_rows is None else min(len(start_rows), simulation.EPISODES)
-            normals, outside = combine(normals, played, clone, logged, count)
+            # An LSTD estimate can exceed any possible return, and that excess is no error of the simulation.
+            normals, outside = combine(normals, played, clone, float(np.clip(logged.mean, *bounds[0])), count)
             reaches = [reach._replace(unseen=max(reach.unseen, more)) for reach, more in zip(reaches, outside, strict=True)]
     _warn_if_unseen(reaches[-1].unseen, stacklevel=5)
     found = [normal.as_value(ends, level, *reach) for normal, ends, reach in zip(normals, bounds, reaches, strict=True)]

@@ -56,7 +56,7 @@ class Normal(NamedTuple):
 
 
 def combine(
-    solved: list[Normal], played: list[Rollouts], clone: Rollouts, logged: Normal, starts: int
+    solved: list[Normal], played: list[Rollouts], clone: Rollouts, logged: float, starts: int
 ) -> tuple[list[Normal], list[float]]:
     """Weight the LSTD and the simulated estimates by their precisions, and widen the result by their disagreement.
 
@@ -68,7 +68,7 @@ def combine(
     :return: The combined estimates, in the order of ``solved``, and for each the share of simulated steps that are out of
         distribution, beyond the control's share.
     """
-    miss, returns = clone.returns.mean() - logged.mean, [each.returns for each in played]
+    miss, returns = clone.returns.mean() - logged, [each.returns for each in played]
     misses, unseen = [miss] * len(played), [max(each.unseen - clone.unseen, 0.0) for each in played]
     if len(played) == 2:
         returns.append(returns[0] - returns[1])
@@ -78,7 +78,7 @@ def combine(
     for first, totals, control, outside in zip(solved, returns, misses, unseen, strict=True):
         spreads = MEMBER_MARGIN * totals.mean(1).std(ddof=1), totals.mean(0).std() / math.sqrt(starts)
         # LSTD looks only one step ahead, so it misses a slow drift out of distribution, which the simulation detects.
-        risk = outside * abs(logged.mean)
+        risk = outside * abs(logged)
         second = Normal(totals.mean(), math.hypot(*spreads, control, UNSEEN_SHARE * risk))
         pairs.append((Normal(first.mean, math.hypot(first.std, risk)), second))
     # All estimates use the weight that is optimal for the last one, so that the gain stays the difference of the two values.
