@@ -14,12 +14,13 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_coherent_lktd import CoherentDDPG, CoherentDQN
 from sb3_coherent_lktd.posterior import checking
 from studies.measuring import Measurement, table
-from studies.real_tasks import make
+from studies.real_tasks import MINATAR, make
 
 #: For each task, the steps of its two checks and their episodes
 DEVELOPMENT = {
     "CartPole-v1": (3000, 10_000, 10),
     "Acrobot-v1": (5000, 15_000, 20),
+    "LunarLander-v3": (8000, 25_000, 12),
     "Highway": (1500, 4000, 6),
     "Breakout": (4000, 15_000, 30),
     "Pendulum-v1": (3000, 8000, 20),
@@ -30,7 +31,7 @@ DEVELOPMENT = {
     "finger-spin": (5000, 12_000, 5),
 }
 HELD_BACK = {
-    "LunarLander-v3": (8000, 25_000, 12),
+    "SpaceInvaders": (4000, 15_000, 30),
     "Walker2d-v5": (5000, 15_000, 10),
     "BipedalWalker-v3": (5000, 12_000, 4),
     "Pusher-v5": (4000, 10_000, 20),
@@ -38,7 +39,7 @@ HELD_BACK = {
 }
 TASKS, SEEDS = DEVELOPMENT | HELD_BACK, [902]
 #: In these tasks the start decides the return, so it is the truth itself, and needs no allowance for noise.
-DETERMINISTIC = {*TASKS} - {"Highway", "Breakout", "Motor", "LunarLander-v3"}
+DETERMINISTIC = {*TASKS} - {*MINATAR, "Highway", "Motor", "LunarLander-v3"}
 
 
 def _at_actions(q: Any, visits: checking.Visits) -> list[np.ndarray]:
@@ -48,7 +49,7 @@ def _at_actions(q: Any, visits: checking.Visits) -> list[np.ndarray]:
 
 def check(task: str, seed: int) -> list[dict[str, Any]]:
     env, (*stages, episodes), extras = make(task), TASKS[task], {}
-    if task == "Breakout":
+    if task in MINATAR:
         from studies.minatar_task import SmallCNN
 
         extras = {"policy_kwargs": {"features_extractor_class": SmallCNN}}

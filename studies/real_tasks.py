@@ -14,6 +14,7 @@ import numpy as np
 from studies.training import make_task
 
 Act = Callable[[np.ndarray], Any]
+MINATAR = "Breakout", "SpaceInvaders"
 
 
 def make(task: str, steps: int | None = None) -> gym.Env[Any, Any]:
@@ -31,8 +32,8 @@ def make(task: str, steps: int | None = None) -> gym.Env[Any, Any]:
         from or_gym_inventory.inventory_management import InvManagementLostSalesEnv
 
         return InvManagementLostSalesEnv(periods=steps or 30)
-    if task == "Breakout":
-        return gym.make("studies.minatar_task:MinAtar/Breakout-v1", max_episode_steps=steps or 2000)
+    if task in MINATAR:
+        return gym.make(f"studies.minatar_task:MinAtar/{task}-v1", max_episode_steps=steps or 2000)
     return gym.make(task, max_episode_steps=steps) if task in gym.registry else make_task(task)
 
 
