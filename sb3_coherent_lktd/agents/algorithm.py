@@ -66,6 +66,8 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
     _chosen_gradient_steps: int | None = None
     #: Whether an action space that is inferred from a dataset is a Box
     _has_box_actions = False
+    #: Whether the model has ever taken a step in an environment
+    _has_acted = False
 
     def _finish_construction(self, given: dict[str, Any], config: Any) -> None:
         """Finish a subclass's constructor. ``given`` holds those of its arguments that are not ``None``."""
@@ -128,7 +130,7 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         if self.is_taking_over:
             self._trust.record(cast(np.ndarray, self._last_episode_starts), self._paid(reward), dones, self.config)
-        self._last_episode_starts = dones
+        self._last_episode_starts, self._has_acted = dones, True
 
     def _paid(self, reward: np.ndarray) -> np.ndarray:
         """Return the latest step's rewards as the environments gave them, before any ``VecNormalize``."""
@@ -144,15 +146,14 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
         return super()._setup_learn(*args, **kwargs)
 
     def _trainer(self) -> Trainer:
-        trainer = cast(Trainer, self._log_trainer()) if self._is_offline else self.trainer_class(self.policy, self.gamma)
-        trainer.trust = self._trust if self.is_taking_over else None
-        return trainer
+        return cast(Trainer, self._log_trainer()) if self._is_offline else self.trainer_class(self.policy, self.gamma)
 
     def _log_trainer(self) -> LogTrainer:
         return self.offline_trainer_class(self.policy, self.gamma, self._has_never_acted())
 
     def _has_never_acted(self) -> bool:
-        return self._episode_num == 0 and self._last_obs is None and not self.is_taking_over
+        # Files of format 3 lack `_has_acted`, and only SB3's own attributes show their steps.
+        return not (self._has_acted or self.is_taking_over or self._episode_num) and self._last_obs is None
 
     def _sample_batch(self, batch_size: int) -> replay.Batch:
         """Return the batch for one update."""
@@ -180,7 +181,8 @@ class MemberAlgorithm(BufferWarmUp, Takeover, OfflineAlgorithm):
             self._update_learning_rate(self.policy.optimizer)
         for _ in range(gradient_steps):
             batch = self._sample_batch(batch_size)
-            if self.is_taking_over:
+            # Settling also measures the teacher's returns, so offline updates do not count, beyond marking its start.
+            if self.is_taking_over and not (self._is_offline and self._trust.updates):
                 self._trust.updates += 1
             with th.inference_mode(not trainer.trains_extractor):  # Autograd's overhead would be a tenth of the run time.
                 record = update(trainer, batch, self.max_grad_norm)

@@ -31,14 +31,14 @@ class BehaviourModel(nn.Module):
         self.logits, self.advice = (Perceptrons(1, [inputs, *HIDDEN, encoding.outputs], nn.ReLU) for _ in range(2))
         for part in self.logits.layers()[-1]:
             nn.init.zeros_(part)
-        #: Whether the model acts by the safe policy
-        self.is_advising = False
+        #: Whether the model acts by the safe policy, and whether that policy has ever been fitted
+        self.is_advising = self.has_advice = False
 
     def get_extra_state(self) -> Tensor:
-        return th.tensor(float(self.is_advising))
+        return th.tensor([self.is_advising, self.has_advice], dtype=th.float32)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.is_advising = bool(state)
+        self.is_advising, self.has_advice = state.expand(2).bool().tolist()  # Older files have one flag for both.
 
     def uncertainty(self, inputs: Tensor, values: Tensor) -> Tensor:
         """Return (n, options): each option's rarity, times the members' standard deviation of its advantage.
@@ -87,7 +87,7 @@ class BehaviourModel(nn.Module):
             chances = logits.softmax(-1).lerp(th.zeros_like(logits).scatter_(-1, best, 1.0), 1 - _RUNNERS_UP)
             targets.append(self.encoding.ungrouped(chances))
         cloning.fit(self.advice, inputs, th.cat(targets), self._cross_entropy, steps, self.config)
-        self.is_advising = True
+        self.is_advising = self.has_advice = True
 
     def _cross_entropy(self, outputs: Tensor, chances: Tensor) -> Tensor:
         return -(self.encoding.ungrouped(self.encoding.grouped(outputs).log_softmax(-1)) * chances).sum(1).mean()

@@ -220,15 +220,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
 
     def _begin_takeover(self) -> None:
         super()._begin_takeover()
-        following.set_anchor(self.policy)
-
-    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
-        """Set the weights, as in SB3. Whether the model is taking over from a teacher does not change."""
-        super().set_parameters(*args, **kwargs)
-        if not self.is_taking_over:
-            self.policy.actor_learner.anchor = None
-        elif self.policy.actor_learner.anchor is None:
-            following.set_anchor(self.policy)
+        self.policy.set_anchor()
 
     def _imitate_teacher(self) -> None:
         assert self.replay_buffer is not None

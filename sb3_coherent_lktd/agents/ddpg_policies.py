@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.td3.policies import CnnPolicy, MultiInputPolicy, TD3Policy
 
 from sb3_coherent_lktd.agents.actor import ActorLearner, AveragedActor, exploring
+from sb3_coherent_lktd.agents.anchor import Anchor
 from sb3_coherent_lktd.agents.config import DDPGConfig
 from sb3_coherent_lktd.agents.continuous_critic import EnsembleCritic
 from sb3_coherent_lktd.agents.exploration import next_noise, noisy_actions
@@ -75,6 +76,7 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
         #: A model of a dataset's behaviour policy. It is ``None`` until the model is given a dataset.
         self.behaviour: Perceptrons | None = None
         self.register_load_state_dict_pre_hook(_expect_behaviour)
+        self.register_load_state_dict_post_hook(_match_anchor)
 
     def _make_actor_network(self) -> Perceptrons:
         return self.make_actor(self.critic.features_extractor).network
@@ -84,6 +86,11 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
             with keeping_rng(self.device), th.inference_mode(False):
                 self.behaviour = self._make_actor_network()
         return self.behaviour
+
+    def set_anchor(self) -> None:
+        """Anchor the trust region at the current actor, which from now on stands for the teacher."""
+        self.actor_learner.restart(self.actor)
+        self.actor_learner.anchor = Anchor(self.actor.network, self.config)
 
     def noise_shape(self, size: int) -> tuple[int, int, int]:
         return size, len(self.actor.head.places), self.actor.network.layers()[-1][0].shape[2] + 1
@@ -130,6 +137,14 @@ class CoherentDDPGPolicy(LearnerPolicy, TD3Policy):
 def _expect_behaviour(policy: CoherentDDPGPolicy, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Before a state dict is loaded, create or remove the policy's behaviour model to match it."""
     policy.behaviour = policy.ensure_behaviour() if f"{prefix}behaviour.weight0" in state else None
+
+
+def _match_anchor(policy: CoherentDDPGPolicy, _: Any) -> None:
+    """After a state dict is loaded, make sure that there is an anchor during a takeover, and only then."""
+    if policy.trust is None:
+        policy.actor_learner.anchor = None
+    elif policy.actor_learner.anchor is None:
+        policy.set_anchor()
 
 
 class CoherentDDPGCnnPolicy(CoherentDDPGPolicy, CnnPolicy):

@@ -1,6 +1,7 @@
 """Q-learning with an ensemble."""
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -119,6 +120,7 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, AnyActions):
             checks.refuse("action_space", space, "made of choices alone. CoherentDDPG takes a space with a Box in it")
 
     def _with_epsilon(self, actions: Any, epsilon: float, masks: np.ndarray | None) -> Any:
+        epsilon *= not self.is_taking_over
         if (codec := self.policy.codec) is None or not (epsilon or masks is not None):
             return super()._with_epsilon(actions, epsilon, masks)
         flat = super()._with_epsilon(codec.encode(actions), epsilon, masks)
@@ -145,6 +147,13 @@ class CoherentDQN(EnsemblePredictor, MemberAlgorithm, CheckedDQN, AnyActions):
 
     def _has_safe_policy(self) -> bool:
         return self.policy.q_net.is_advising
+
+    def _begin_takeover(self) -> None:
+        super()._begin_takeover()
+        if self.exploration_initial_eps or self.exploration_final_eps:
+            warnings.warn(
+                "The `exploration_*` arguments have no effect in a takeover, which explores by itself.", stacklevel=3
+            )
 
     def _follow(self, observations: PyTorchObs, taught: th.Tensor | None, masks: th.Tensor | None) -> th.Tensor:
         return following.follow_choices(self.policy, observations, taught, masks, self._trust)

@@ -8,7 +8,6 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from sb3_coherent_lktd.agents import cloning
-from sb3_coherent_lktd.agents.anchor import Anchor
 from sb3_coherent_lktd.agents.config import TakeoverConfig
 from sb3_coherent_lktd.agents.ddpg_policies import CoherentDDPGPolicy
 from sb3_coherent_lktd.agents.dqn_policies import CoherentDQNPolicy
@@ -35,7 +34,9 @@ def follow_choices(
     values = network.member_values(observations)
     allowed = th.ones_like(values[0], dtype=th.bool) if masks is None else masks
     if taught is None:
-        scores = values.mean(0) if network.behaviour is None else network(observations, as_advice=True)
+        scores = (
+            network(observations, as_advice=True) if network.behaviour and network.behaviour.has_advice else values.mean(0)
+        )
         taught = encoding.best(scores.masked_fill(~allowed, -th.inf))
     best = encoding.best(values.mean(0).masked_fill(~allowed, -th.inf))
     grouped = encoding.grouped(values)
@@ -103,16 +104,9 @@ def perturb_numbers(
     return head.join((numbers + std * th.as_tensor(noise).to(numbers)).clamp(-1, 1), chosen).cpu().numpy()
 
 
-def set_anchor(policy: CoherentDDPGPolicy) -> None:
-    """Anchor the trust region at the current actor, which from now on stands for the teacher."""
-    policy.actor_learner.restart(policy.actor)
-    policy.actor_learner.anchor = policy.actor_learner.anchor or Anchor(policy.actor.network, policy.config)
-    policy.actor_learner.anchor.network.load_state_dict(policy.actor.network.state_dict())
-
-
 def imitate(policy: CoherentDDPGPolicy, observations: PyTorchObs, actions: Tensor) -> None:
     """Fit the actor to a controller's flat actions, and anchor it there."""
     with th.no_grad():
         states = policy.critic.inputs(observations)
     cloning.fit(policy.actor.network, states, actions, policy.actor.head.imitation_loss, IMITATION_STEPS, policy.config)
-    set_anchor(policy)
+    policy.set_anchor()

@@ -33,7 +33,7 @@ class DQNTrainer(Trainer):
     @property
     def is_cautious(self) -> bool:
         """Whether the policy leaves a teacher, or a dataset's behaviour, only by a margin of the members' spread."""
-        return self.trust is not None
+        return self.policy.trust is not None
 
     def _stretches(self) -> float:
         """Return the horizon divided by ``horizon_per_step``, and at least 1. The ends of episodes shorten the horizon."""

@@ -1,8 +1,10 @@
 """What the policies with an ensemble critic share."""
 
+from dataclasses import astuple
 from typing import Any, ClassVar
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
@@ -11,6 +13,7 @@ from sb3_coherent_lktd.agents.config import AgentConfig
 from sb3_coherent_lktd.agents.learner import Learner
 from sb3_coherent_lktd.agents.members import Members
 from sb3_coherent_lktd.agents.settings import MemberSettings
+from sb3_coherent_lktd.agents.trust import Trust
 from sb3_coherent_lktd.common import migrations
 from sb3_coherent_lktd.common.action_codec import codec_for
 
@@ -24,6 +27,8 @@ class LearnerPolicy(BasePolicy):
     config_class: ClassVar[type[AgentConfig]]
     settings_class: ClassVar[type[MemberSettings]] = MemberSettings
     learner_class: ClassVar[type[Learner]] = Learner
+    #: How far the policy may depart from its teacher, during a takeover
+    trust: Trust | None = None
 
     def __init__(
         self,
@@ -88,6 +93,18 @@ class LearnerPolicy(BasePolicy):
     def set_training_mode(self, mode: bool) -> None:
         self.learner.moving.features_extractor.train(mode)
         self.training = mode
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.trust is not None:
+            destination[f"{prefix}trust"] = th.tensor(astuple(self.trust), dtype=th.float64)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """The trust belongs to the weights that earned it. So a takeover goes on from theirs, or starts again without one."""
+        saved = state.pop(f"{prefix}trust", None)
+        if self.trust is not None:
+            self.trust = Trust(self.config.least_radius) if saved is None else Trust(*saved.tolist())
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         ours = {"action_space": self.task_action_space, "settings": self.settings, "config": dict(vars(self.config))}

@@ -16,7 +16,7 @@ from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs
 from stable_baselines3.common.vec_env import VecTransposeImage, is_vecenv_wrapped
 from torch import Tensor
 
-from sb3_coherent_lktd.agents.config import TakeoverConfig
+from sb3_coherent_lktd.agents.policies import LearnerPolicy
 from sb3_coherent_lktd.agents.structured import StructuredActions
 from sb3_coherent_lktd.agents.teacher import Teacher
 from sb3_coherent_lktd.agents.trust import Trust
@@ -33,13 +33,11 @@ class Takeover(StructuredActions):
     The agent defines how it follows the teacher (``_follow``), and how it explores around that (``_perturb``).
     """
 
-    config: TakeoverConfig
+    policy: LearnerPolicy
     #: The controller that the model has taken over from
     teacher: Teacher | None = None
     #: Whether the model acts near a teacher: that controller, or else the safe policy from a dataset
     is_taking_over = False
-    #: How far the model may depart from the teacher. It exists only during a takeover.
-    _trust: Trust
 
     @classmethod
     def from_controller(
@@ -63,7 +61,17 @@ class Takeover(StructuredActions):
         return model
 
     def _begin_takeover(self) -> None:
-        self.is_taking_over, self._trust = True, Trust(self.config.least_radius)
+        self.is_taking_over, self.policy.trust = True, Trust(self.policy.config.least_radius)
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        if self.is_taking_over:  # The model is being loaded, and its weights will bring their trust.
+            self.policy.trust = Trust(self.policy.config.least_radius)
+
+    @property
+    def _trust(self) -> Trust:
+        assert self.policy.trust is not None
+        return self.policy.trust
 
     def _has_safe_policy(self) -> bool:
         """Whether the model has learned only from datasets, so that it acts by the safe policy."""
@@ -78,9 +86,11 @@ class Takeover(StructuredActions):
         raise NotImplementedError
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        if self._has_safe_policy():
+        # SB3's setup hides that the model has never acted, but it may also raise an error, and then nothing should change.
+        begins, result = self._has_safe_policy() and not self.is_taking_over, super()._setup_learn(*args, **kwargs)
+        if begins:
             self._begin_takeover()
-        return super()._setup_learn(*args, **kwargs)
+        return result
 
     def _taught(self, observations: PyTorchObs, masks: np.ndarray | None = None, raw: Any = None) -> Tensor | None:
         """Return the controller's flat actions, for a batch of observations in the form that the networks take.

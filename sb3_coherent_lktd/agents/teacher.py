@@ -109,8 +109,10 @@ class Teacher:
         self._normalizers = {name: pickle.loads(content) for name, content in self._pickled.items()}
         try:
             found, file = pickle.loads(state["_saved"][0]), state["_saved"][1]
-            self.controller = found if file is None else found.load(io.BytesIO(file), device="cpu", seed=None)
-        except (ImportError, AttributeError) as error:  # The weights still load, and a later save keeps the controller.
+            # A controller only predicts, and HER's buffer could not be built without an environment.
+            changes: dict[str, Any] = {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
+            self.controller = found if file is None else found.load(io.BytesIO(file), None, "cpu", changes, seed=None)
+        except Exception as error:  # Whatever a user's code raises, the weights still load, and a save keeps the controller.
             self._failure = repr(error)
 
 

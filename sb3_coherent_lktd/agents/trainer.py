@@ -8,7 +8,6 @@ from sb3_coherent_lktd.agents.learner import Share
 from sb3_coherent_lktd.agents.perceptrons import Trace
 from sb3_coherent_lktd.agents.policies import LearnerPolicy
 from sb3_coherent_lktd.agents.targets import Rule
-from sb3_coherent_lktd.agents.trust import Trust
 from sb3_coherent_lktd.common.replay import Batch
 
 
@@ -17,8 +16,6 @@ class Trainer:
 
     #: The actor's learner, if an actor is trained on the critics
     actor: ActorLearner | None = None
-    #: How far the policy may depart from its teacher, during a takeover
-    trust: Trust | None = None
     #: The weight of the action gaps, relative to the state's value, in the gradient of the hidden layers and the extractor
     gap_factor = 1.0
 

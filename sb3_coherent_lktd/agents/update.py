@@ -68,7 +68,7 @@ def update(trainer: Trainer, batch: Batch, max_grad_norm: float) -> Record:
     # An actor takes the same kind of step, along the action gradient of the averaged members' mean.
     if actor is not None:
         states, masks = _actor_states(batch, encoded)
-        actor.update(critic, states, learner.updates, masks, trainer.trust)
+        actor.update(critic, states, learner.updates, masks, policy.trust)
 
     # The moving averages follow the trained weights.
     learner.average(critic, error)

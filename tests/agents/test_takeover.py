@@ -9,16 +9,15 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from stable_baselines3 import PPO
+from stable_baselines3 import DQN, PPO, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.envs import IdentityEnv
+from stable_baselines3.common.envs import BitFlippingEnv, IdentityEnv
 from stable_baselines3.common.vec_env import VecNormalize
-from torch.testing import assert_close
 
 from sb3_coherent_lktd import CoherentDDPG, CoherentDQN
 from sb3_coherent_lktd.agents.config import DQNConfig
 from sb3_coherent_lktd.agents.trust import Trust
-from studies.known_tasks import Thermostat
+from studies.known_tasks import Thermostat, record
 from tests.agents.helpers import Masked
 from tests.agents.test_structured_actions import OBSERVATIONS, SPACES, Strict, WithMasks, columns
 from tests.helpers import ToyEnv, saved
@@ -163,13 +162,62 @@ def test_new_weights_neither_begin_nor_end_a_takeover():
     )
 
 
-def test_weights_that_are_set_during_a_takeover_are_not_overwritten_by_imitation():
-    model = CoherentDDPG.from_controller(lambda _: [0.9, 0], ToyEnv(), **QUICK).learn(40)
-    plain = CoherentDDPG("MlpPolicy", ToyEnv(), **QUICK).learn(40)
-    model.set_parameters(saved(plain))
-    model.learn(5, reset_num_timesteps=False)
-    assert_close(model.actor.network.state_dict(), plain.actor.network.state_dict())
-    assert CoherentDDPG.load(saved(model))._trust == model._trust and model._trust.updates == model._n_updates
+def test_weights_bring_their_takeovers_progress_and_others_start_it_again():
+    def taught():
+        config = {"settling_updates": 10, "radius_steps": 20, "distance_rate": 0.05}
+        return CoherentDDPG.from_controller(lambda _: [-0.5, -0.5], ToyEnv(), gamma=0.5, config=config, **QUICK)
+
+    trained, model = taught().learn(400), taught()
+    model.set_parameters(saved(trained))
+    assert model._trust == trained._trust
+    assert model.learn(40).predict(OBSERVATIONS)[0].mean() > 0.3  # The reward is the mean of the action.
+    model.policy.load_state_dict(CoherentDDPG("MlpPolicy", ToyEnv(), **QUICK).policy.state_dict())
+    np.testing.assert_allclose(model.predict(OBSERVATIONS)[0], -0.5, atol=1e-6)
+    assert model.learn(4).policy.predict(OBSERVATIONS)[0].mean() == pytest.approx(-0.5, abs=0.1)
+
+
+def test_a_dataset_alone_gives_no_safe_policy_to_follow():
+    env = ToyEnv(action_space=spaces.Discrete(3))
+    model = CoherentDQN.from_controller(lambda _: 2, env, **QUICK).learn(40)
+    model.teacher = None
+    model.add_transitions(record(env, lambda _: 0, 50, 0))
+    states = np.random.default_rng(0).uniform(-1, 1, (100, 3))
+    np.testing.assert_array_equal(model.predict(states)[0], model.policy.predict(states, deterministic=True)[0])
+
+
+def test_a_controller_that_was_trained_with_her_loads_with_the_model():
+    env = BitFlippingEnv(4, max_steps=4)
+    teacher = DQN("MultiInputPolicy", env, replay_buffer_class=HerReplayBuffer, buffer_size=100, seed=0)
+    loaded = CoherentDQN.load(saved(CoherentDQN.from_controller(teacher, env, buffer_size=100, **QUICK)))
+    states = [env.reset(seed=seed)[0] for seed in range(8)]
+    assert [loaded.predict(each)[0] for each in states] == [teacher.predict(each, deterministic=True)[0] for each in states]
+
+
+def test_a_model_that_has_acted_without_ending_an_episode_keeps_its_own_policy():
+    env = ToyEnv(length=10**6)
+    model = CoherentDDPG.load(saved(CoherentDDPG("MlpPolicy", env, **QUICK).learn(40)), env)
+    model.add_transitions(record(ToyEnv(), lambda _: np.float32([0, 0]), 50, 0))
+    assert not model._log_trainer().is_safe and not model.learn(2).is_taking_over
+
+
+def test_offline_updates_do_not_move_a_model_from_a_controller_whose_returns_are_unknown():
+    model = CoherentDDPG.from_controller(lambda _: [0.1, 0.1], env := ToyEnv(), config={"settling_updates": 5}, **QUICK)
+    model.add_transitions(record(env, lambda _: env.action_space.sample(), 50, 0))
+    np.testing.assert_allclose(model.learn_offline(30).predict(OBSERVATIONS)[0], 0.1, atol=1e-5)
+
+
+@pytest.mark.parametrize(("cls", "space", "rule"), [RULES["box"], RULES["discrete"]])
+def test_a_call_of_learn_that_fails_begins_no_takeover(cls, space, rule):
+    model = cls.from_transitions(record(ToyEnv(action_space=space), rule, 50, 0), action_space=space, **QUICK).learn_offline(2)
+    with pytest.raises((AssertionError, ValueError)):
+        model.learn(10)
+    assert not model.is_taking_over and model._has_safe_policy()
+
+
+def test_epsilon_is_off_in_a_takeover():
+    with pytest.warns(UserWarning, match="exploration_"):
+        model = CoherentDQN.from_controller(lambda _: 1, IdentityEnv(3), exploration_final_eps=1.0, **QUICK)
+    assert (model.learn(10).predict(np.zeros(50, int))[0] == 1).all()
 
 
 def test_a_controller_that_cannot_be_pickled_does_not_stop_a_save():
