@@ -27,7 +27,7 @@ TASKS = {
     "LunarLander-v3": (0.1, (0.4, 2), 80),
     "LunarLanderContinuous-v3": (0.05, (0.4, 2), 60),
 }
-HELD_BACK, SEEDS = {"LunarLanderContinuous-v3"}, [911, 912]
+HELD_BACK, SEEDS = {"LunarLanderContinuous-v3"}, [913, 914]
 ROWS, GAMMA, STEPS = 10_000, 0.99, 450
 
 
