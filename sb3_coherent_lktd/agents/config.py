@@ -107,6 +107,9 @@ class TakeoverConfig(Settings):
     #: A discrete action replaces the teacher's if its mean advantage exceeds this many standard deviations over the members,
     #: divided by the square root of the trust region's radius while that is below 1.
     takeover_lead: float = setting(1.0, checks.non_negative)
+    #: Outside of training, continuous actions move the whole way from the teacher's only if their mean advantage is this many
+    #: standard deviations over the members. With a smaller advantage they move a part of the way.
+    convincing_lead: float = setting(8.0, checks.non_negative)
     #: The minimum standard deviation of the exploration noise on continuous actions, which are scaled to [-1, 1]
     least_noise: float = setting(0.05, checks.positive)
     #: The initial and the maximum share of the steps that try another discrete action. The share grows and shrinks with the

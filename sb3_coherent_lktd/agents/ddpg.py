@@ -229,7 +229,7 @@ class CoherentDDPG(MemberAlgorithm, DDPG, AnyActions):
         following.imitate(self.policy, observations, cast(th.Tensor, self._taught(observations, rows.next_masks)))
 
     def _follow(self, observations: PyTorchObs, taught: th.Tensor | None, masks: th.Tensor | None) -> th.Tensor:
-        return following.follow_numbers(self.policy, observations, taught, masks, self._trust)
+        return following.follow_numbers(self.policy, observations, taught, masks, self._trust, exploring.get() is not None)
 
     def _perturb(self, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         assert self._noise is not None and self._last_obs is not None

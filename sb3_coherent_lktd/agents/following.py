@@ -45,31 +45,50 @@ def follow_choices(
     return th.where(is_forbidden | _is_clear(ours - theirs, trust, policy.config), best, taught)
 
 
+def _leads(policy: CoherentDDPGPolicy, states: Tensor, actions: Tensor, others: Tensor) -> Tensor:
+    """Return the members' (members, n, 1) advantages of flat actions over others."""
+    critic = policy.critic
+    ours, theirs = (critic.outputs(critic.encoding.encode(states, part)[0]) for part in (actions, others))
+    return ours - theirs
+
+
 def follow_numbers(
-    policy: CoherentDDPGPolicy, observations: PyTorchObs, taught: Tensor | None, masks: Tensor | None, trust: Trust
+    policy: CoherentDDPGPolicy,
+    observations: PyTorchObs,
+    taught: Tensor | None,
+    masks: Tensor | None,
+    trust: Trust,
+    is_trial: bool,
 ) -> Tensor:
     """Return the teacher's flat actions, shifted by the difference between the actor and its anchor.
 
     This corrects for the anchor's imitation error. The correction fades as the actor moves far from the anchor.
 
     :param taught: The controller's actions. With ``None`` the teacher is the anchor itself.
+    :param is_trial: Whether the actions are for training, which tries the whole shift so that the critics can learn its worth.
+        Otherwise the shift is shortened where they do not yet agree on a gain. That caution fades with the correction.
     """
-    head, critic, anchor = policy.actor.head, policy.critic, policy.actor_learner.anchor
+    head, config, anchor = policy.actor.head, policy.config, policy.actor_learner.anchor
     assert anchor is not None
-    states = critic.inputs(observations)
+    states = policy.critic.inputs(observations)
     outputs, anchored = policy.actor.network(states)[0], anchor.network(states)[0]
     numbers, chosen = head.split(head(anchored, masks) if taught is None else taught)
     own, imitated = (head.before_tanh(part, chosen).tanh() for part in (outputs, anchored))
-    kept = max(1 - anchor.distance / policy.config.free_distance, 0)
+    kept = max(1 - anchor.distance / config.free_distance, 0)
     # Where the anchor's discrete action differs from the teacher's, the trust region has not constrained the continuous
     # actions that go with the teacher's. So the teacher's own are used there.
     is_held = (head.best(head.scores(anchored), masks) == chosen).all(1, keepdim=True)
-    actions = head.join(th.where(is_held, own + kept * (numbers - imitated), numbers).clamp(-1, 1), chosen)
+    shifted = th.where(is_held, own + kept * (numbers - imitated), numbers).clamp(-1, 1)
+    if kept and config.convincing_lead and not is_trial:
+        leads = _leads(policy, states, head.join(shifted, chosen), head.join(numbers, chosen))
+        agreement = (leads.mean(0) / (config.convincing_lead * spread(leads))).nan_to_num().clamp(0, 1)
+        shifted = shifted.lerp(numbers, kept * (1 - agreement))
+    actions = head.join(shifted, chosen)
     if not head.sizes:
         return actions
     others = head(outputs, masks)
-    ours, theirs = (critic.outputs(critic.encoding.encode(states, part)[0]) for part in (others, actions))
-    leaves = _is_clear(ours - theirs, trust, policy.config) & (head.split(others)[1] != chosen).any(1, keepdim=True)
+    is_other = (head.split(others)[1] != chosen).any(1, keepdim=True)
+    leaves = is_other & _is_clear(_leads(policy, states, others, actions), trust, config)
     return th.where(leaves if masks is None else leaves | ((chosen > 0) & ~masks).any(1, keepdim=True), others, actions)
 
 

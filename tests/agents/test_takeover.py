@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from stable_baselines3 import DQN, PPO, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
@@ -87,6 +88,24 @@ def test_it_holds_a_weak_controllers_return_and_then_improves(from_log):
     assert np.std(buffer.actions[last] + 0.2 * buffer.observations[last]) < 0.1
     slope = np.polyfit(states[:, 0], model.learn(2400, reset_num_timesteps=False).predict(states)[0][:, 0], 1)[0]
     assert slope < -0.4
+
+
+@pytest.mark.parametrize("distance", [0, 0.1, 0.4])
+def test_training_tries_the_whole_departure_and_predict_only_as_much_as_the_critics_agree_on(distance):
+    model = CoherentDDPG.from_controller(lambda _: [0.2, -0.1], ToyEnv(), **QUICK).learn(200)
+    model.config.update({"least_noise": 1e-9, "calm_noise": 0, "convincing_lead": 0})
+    model.actor.network.layers()[-1][0].data.normal_(0, 0.1)
+    model.policy.actor_learner.anchor.distance = distance
+    states = model.replay_buffer.observations[:200, 0]
+    taught, tried, latest = np.tile([0.2, -0.1], (200, 1)), model.predict(states)[0], model.predict(model._last_obs)[0]
+    ours, theirs = (model._action_values(th.tensor(states), th.tensor(each).float()) for each in (tried, taught))
+    scores = (ours - theirs).mean(0) / (ours - theirs).std(0, ddof=1)
+    model.config.convincing_lead = lead = float(scores.max() / 2)
+    assert scores.min() < 0 < lead
+    shares = 1 - (1 - distance / 0.4) * (1 - np.clip(scores / lead, 0, 1))
+    np.testing.assert_allclose(model.predict(states)[0], taught + shares[:, None] * (tried - taught), atol=1e-3)
+    model.config.convincing_lead = 1e6
+    np.testing.assert_allclose(model._sample_action(0)[0], latest, atol=1e-5)
 
 
 def test_a_choice_is_left_where_another_is_clearly_better():
