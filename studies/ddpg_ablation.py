@@ -3,19 +3,19 @@
 python -m studies.ddpg_ablation   # runs what results/ddpg_ablation.jsonl lacks, and writes ddpg_ablation.md
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sb3_coherent_lktd import CoherentDDPG
 from studies.measuring import Measurement, table
 from studies.training import learning_curve, make_task
 
-DEFAULTS, AGAIN = "The defaults", "The defaults, with another seed"
 #: For each arm, the changes to ``config``
 ARMS: dict[str, dict[str, Any]] = {
-    DEFAULTS: {},
-    AGAIN: {},
+    "The defaults": {},
     "No lasting noise in calm episodes": {"lasting_share": 0},
     "No bold episodes": {"bold_episodes": 0},
     "One-step targets": {"target_steps": 1},
@@ -30,30 +30,52 @@ TASKS = {
     "finger-spin": (12_000, 1000),
     "reacher-hard": (12_000, 1000),
     "walker-walk": (12_000, 1000),
+    "Hopper-v5": (12_000, 3500),
     "MountainCarContinuous-v0": (6000, 100),
+    "SparsePendulum-v0": (8000, 160),
 }
-SEED = 821
+SEEDS = 821, 822
+#: Two rules are meant to keep a policy steady once it has learned something, so they also get longer runs.
+STEADYING_ARMS, LONG_STEPS = ("The defaults", "No noise in the targets", "No averaged actor"), 36_000
+LONG_TASKS = {"finger-spin": 1000, "quadruped-walk": 1000, "Hopper-v5": 3500, "Walker2d-v5": 5000}
 
 
-def train(arm: str, task: str, seed: int) -> dict[str, float]:
+def _score(arm: str, task: str, seed: int, steps: int) -> dict[str, float]:
     model = CoherentDDPG("MlpPolicy", make_task(task), seed=seed, device="cpu", config=ARMS[arm])
-    curve = learning_curve(model, task, seed, {TASKS[task][0] * sixths // 6: 2 for sixths in (4, 5, 6)})
+    curve = learning_curve(model, task, seed, {steps * sixths // 6: 2 for sixths in (4, 5, 6)})
     return {"score": float(np.mean([point["return"] for point in curve]))}
 
 
+def train(arm: str, task: str, seed: int) -> dict[str, float]:
+    return _score(arm, task, seed, TASKS[task][0])
+
+
+def train_longer(arm: str, task: str, seed: int) -> dict[str, float]:
+    return _score(arm, task, seed, LONG_STEPS)
+
+
+def _summary(runs: pd.DataFrame, bests: dict[str, int]) -> str:
+    runs["share"] = runs["score"] / runs["task"].map(bests)
+    scores = runs.pivot_table("score", "arm", "task", sort=False).round() + 0
+    return table(scores.join(runs.pivot_table("share", "arm", "seed", sort=False).round(2).add_prefix("mean, seed ")))
+
+
 def report(study: Measurement) -> str:
-    scores = study.frame(train).pivot_table("score", "arm", "task", sort=False)
-    shares = (scores / [best for _, best in TASKS.values()]).mean(axis=1).round(2)
     lengths = ", ".join(f"{steps:,} on {task}" for task, (steps, _) in TASKS.items())
     return (
-        f"# An ablation of CoherentDDPG\n\nFrom `python -m studies.ddpg_ablation`, with the seed {SEED}, and {SEED + 1} in "
-        "the second row. A cell is the mean return of two episodes each after four, five and six sixths of a run. The steps "
-        f"of a run are {lengths}. The last column is the mean share of the best possible return.\n\n"
-        f"{table((scores.round() + 0).assign(mean=shares))}\n"
+        f"# An ablation of CoherentDDPG\n\nFrom `python -m studies.ddpg_ablation`, with the seeds {SEEDS}. A cell is the mean "
+        "return over the seeds, of two episodes each after four, five and six sixths of a run. The steps of a run are "
+        f"{lengths}. The last columns have each seed's mean share of a very good return.\n\n"
+        f"{_summary(study.frame(train), {task: best for task, (_, best) in TASKS.items()})}\n\n"
+        f"## Runs of {LONG_STEPS:,} steps\n\n{_summary(study.frame(train_longer), LONG_TASKS)}\n"
     )
 
 
-CASES = [(train, {"arm": arm, "task": task, "seed": SEED + (arm == AGAIN)}) for arm in ARMS for task in TASKS]
+CASES = [
+    (measure, {"arm": arm, "task": task, "seed": seed})
+    for measure, arms, tasks in ((train, ARMS, TASKS), (train_longer, STEADYING_ARMS, LONG_TASKS))
+    for seed, arm, task in itertools.product(SEEDS, arms, tasks)
+]
 STUDY = Measurement("ddpg_ablation", CASES, report)
 
 if __name__ == "__main__":
