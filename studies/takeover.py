@@ -19,7 +19,9 @@ from studies.real_tasks import controller, make, returns
 
 #: Each task's setting of its controller. That of the motor is hard to beat, and the others are mediocre.
 SETTINGS = {"Motor": 1.0, "Inventory": 1.0, "Pendulum-v1": 1.0, "CartPole-v1": 0.4}
-SEEDS, STEPS, INTERVAL, FIRST_STEPS, EPISODES = [921], 30_000, 2500, 5000, 10
+SEEDS, STEPS, INTERVAL, FIRST_STEPS = [931, 932, 933, 934, 935], 30_000, 2500, 5000
+#: The episodes of an evaluation. The pendulum's controller catches it by luck, so that ten returns would be mostly noise.
+EPISODES = dict.fromkeys(SETTINGS, 10) | {"Pendulum-v1": 100}
 CONTROLLER, LOG, NOTHING, WRAPPER = "a controller", "a log", "nothing", "nothing, behind a float wrapper"
 
 
@@ -53,7 +55,7 @@ def learn(task: str, start: str, seed: int) -> list[dict[str, Any]]:
     for steps in range(0, FIRST_STEPS + 1 if start == LOG else STEPS + 1, INTERVAL):
         if steps:
             model.learn(INTERVAL, reset_num_timesteps=False)
-        found = returns(other, lambda state: model.predict(state, deterministic=True)[0], EPISODES, seed=seed)
+        found = returns(other, lambda state: model.predict(state, deterministic=True)[0], EPISODES[task], seed=seed)
         played = monitor.episode_returns or [0.0]
         training = {"training": np.mean(played), "episodes": len(played), "falls": counted.count}
         curve.append({"steps": steps, "return": found.mean()} | training)
@@ -64,9 +66,9 @@ def references(task: str, seed: int) -> dict[str, float]:
     """The evaluations' own starts serve for the evaluations, and many more for the training episodes."""
     env = make(task)
     env.action_space.seed(seed)
-    teacher = returns(env, controller(task, env.action_space, SETTINGS[task]), 10 * EPISODES, seed=seed)
-    random = returns(env, lambda _: env.action_space.sample(), 3 * EPISODES, seed=seed)
-    return {"teacher": teacher[:EPISODES].mean(), "teacher in general": teacher.mean(), "random": random.mean()}
+    teacher = returns(env, controller(task, env.action_space, SETTINGS[task]), 100, seed=seed)
+    random = returns(env, lambda _: env.action_space.sample(), 30, seed=seed)
+    return {"teacher": teacher[: EPISODES[task]].mean(), "teacher in general": teacher.mean(), "random": random.mean()}
 
 
 def teachers_falls(task: str, seed: int) -> dict[str, float]:
@@ -106,7 +108,8 @@ def report(study: Measurement) -> str:
     )
     return (
         f"# Taking over\n\nFrom `python -m studies.takeover`, with the seeds {SEEDS}. A run has {STEPS:,} steps, or "
-        f"{FIRST_STEPS:,} after a log, and is evaluated on {EPISODES} episodes every {INTERVAL:,}. The first three "
+        f"{FIRST_STEPS:,} after a log, and is evaluated every {INTERVAL:,}, on {EPISODES['Motor']} episodes or "
+        f"{EPISODES['Pendulum-v1']} for the pendulum. The first three "
         "columns are on a scale on which random actions have 0 and the controller 1. The lowest evaluation is that of any "
         f"seed, and the rest are means. The first training episodes are those of {FIRST_STEPS:,} steps.\n\n"
         f"{table(summary)}\n\nThe mean number of trips and falls in those steps. The limit is twice the teacher's, plus one."
