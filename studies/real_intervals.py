@@ -37,7 +37,7 @@ HELD_BACK = {
     "Pusher-v5": (4000, 10_000, 20),
     "quadruped-walk": (4000, 10_000, 5),
 }
-TASKS, SEEDS = DEVELOPMENT | HELD_BACK, [902]
+TASKS, SEEDS = DEVELOPMENT | HELD_BACK, [902, 903, 904]
 #: In these tasks the start decides the return, so it is the truth itself, and needs no allowance for noise.
 DETERMINISTIC = {*TASKS} - {*MINATAR, "Highway", "Motor", "LunarLander-v3"}
 
@@ -78,15 +78,22 @@ def check(task: str, seed: int) -> list[dict[str, Any]]:
 
 
 def report(study: Measurement) -> str:
-    runs = study.frame(check).drop(columns="seed")
+    runs = study.frame(check)
     runs["task"] = [f"{task}, held back" if task in HELD_BACK else task for task in runs["task"]]
     runs["width over the limit"] = runs["width"] / np.maximum(7 * runs["error"], runs["size"] / 5)
+    checks = runs.groupby(["task", "steps"], sort=False)
+    means = checks[["coverage", "error", "networks' error", "width"]].mean()
+    means.insert(1, "lowest coverage", checks["coverage"].min())
+    too_far = runs["error"] > 1.1 * runs["networks' error"]
     return (
         f"# `predict_q` on tasks that others wrote\n\nFrom `python -m studies.real_intervals`, with the seeds {SEEDS}. "
         "Each model is saved and loaded, and then checked on new episodes of its deterministic policy. The size is the "
         "root mean square return. The limit on the width is 7 times the error or a fifth of the size, whichever is "
         f"greater. Only on {', '.join(sorted(TASKS.keys() - DETERMINISTIC))} is a single return's noise allowed for.\n\n"
-        f"{table(runs.set_index('task'))}\n\nThe mean coverage is {runs['coverage'].mean():.2f}.\n"
+        f"The mean coverage is {runs['coverage'].mean():.2f}. Of {len(runs)} checks, the coverage is under 0.85 in "
+        f"{(runs['coverage'] < 0.85).sum()}, the error is over 1.1 times the networks' in {too_far.sum()}, and the width is "
+        f"over the limit in {(runs['width over the limit'] > 1).sum()}.\n\n"
+        f"## Means over the seeds\n\n{table(means)}\n\n## Each check\n\n{table(runs.set_index('task'))}\n"
     )
 
 
