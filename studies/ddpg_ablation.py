@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 
 from sb3_coherent_lktd import CoherentDDPG
+from studies import control_suite
 from studies.measuring import Measurement, table
 from studies.training import learning_curve, make_task
 
+NO_NOISE = "No noise in the targets"
 #: For each arm, the changes to ``config``
 ARMS: dict[str, dict[str, Any]] = {
     "The defaults": {},
@@ -20,7 +22,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "No bold episodes": {"bold_episodes": 0},
     "One-step targets": {"target_steps": 1},
     "No preference for recent transitions": {"recent_share": 0},
-    "No noise in the targets": {"target_noise": 0},
+    NO_NOISE: {"target_noise": 0},
     "No pull towards the middle action": {"centring": 0},
     "No averaged actor": {"actor_averaging": 1, "actor_target_rate": 1},
 }
@@ -36,7 +38,7 @@ TASKS = {
 }
 SEEDS = 821, 822
 #: Two rules are meant to keep a policy steady once it has learned something, so they also get longer runs.
-STEADYING_ARMS, LONG_STEPS = ("The defaults", "No noise in the targets", "No averaged actor"), 36_000
+STEADYING_ARMS, LONG_STEPS = ("The defaults", NO_NOISE, "No averaged actor"), 36_000
 LONG_TASKS = {"finger-spin": 1000, "quadruped-walk": 1000, "Hopper-v5": 3500, "Walker2d-v5": 5000}
 
 
@@ -54,6 +56,22 @@ def train_longer(arm: str, task: str, seed: int) -> dict[str, float]:
     return _score(arm, task, seed, LONG_STEPS)
 
 
+def train_as_in_suite(task: str, seed: int) -> dict[str, float]:
+    """Repeat a run of `control_suite` with no noise in the targets. Then evaluate the latest actor in place of its average."""
+    model = CoherentDDPG("MlpPolicy", make_task(task), seed=seed, device="cpu", config=ARMS[NO_NOISE])
+    averaged = learning_curve(model, task, seed, control_suite.EPISODES)[-1]
+    model.policy.actor.network.load_state_dict(model.policy.actor_learner.moving.state_dict())
+    latest = learning_curve(model, task, seed, {averaged["steps"]: control_suite.EPISODES[averaged["steps"]]})[-1]
+    return {NO_NOISE: averaged["return"], "And no averaged actor": latest["return"]}
+
+
+def _on_suite(study: Measurement) -> str:
+    rows = study.frame(train_as_in_suite).drop(columns="seed").groupby("task", sort=False).mean()
+    rows.insert(0, "The defaults", control_suite.returns(control_suite.STUDY)["Ours"])
+    rows.loc["Mean"] = rows.mean()
+    return table(rows.round())
+
+
 def _summary(runs: pd.DataFrame, bests: dict[str, int]) -> str:
     runs["share"] = runs["score"] / runs["task"].map(bests)
     scores = runs.pivot_table("score", "arm", "task", sort=False).round() + 0
@@ -67,7 +85,9 @@ def report(study: Measurement) -> str:
         "return over the seeds, of two episodes each after four, five and six sixths of a run. The steps of a run are "
         f"{lengths}. The last columns have each seed's mean share of a very good return.\n\n"
         f"{_summary(study.frame(train), {task: best for task, (_, best) in TASKS.items()})}\n\n"
-        f"## Runs of {LONG_STEPS:,} steps\n\n{_summary(study.frame(train_longer), LONG_TASKS)}\n"
+        f"## Runs of {LONG_STEPS:,} steps\n\n{_summary(study.frame(train_longer), LONG_TASKS)}\n\n"
+        f"## The development tasks of DeepMind Control\n\nThe runs of `studies.control_suite`, with its seeds and evaluation. "
+        f"The last two columns are two evaluations of the same runs.\n\n{_on_suite(study)}\n"
     )
 
 
@@ -75,6 +95,9 @@ CASES = [
     (measure, {"arm": arm, "task": task, "seed": seed})
     for measure, arms, tasks in ((train, ARMS, TASKS), (train_longer, STEADYING_ARMS, LONG_TASKS))
     for seed, arm, task in itertools.product(SEEDS, arms, tasks)
+]
+CASES += [
+    (train_as_in_suite, {"task": task, "seed": seed}) for seed in control_suite.SEEDS for task in control_suite.DEVELOPMENT
 ]
 STUDY = Measurement("ddpg_ablation", CASES, report)
 
